@@ -1,0 +1,33 @@
+"""Parting a pytree's arrays, which are traced, from its other leaves."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxuq._types import PyTree
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether `leaf` is an array, or stands for one."""
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+class Skeleton(NamedTuple):
+    """A pytree without its arrays. `leaves` holds `None` in their places."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    def fill(self, arrays: list[Any]) -> PyTree:
+        """A fresh pytree that holds `arrays`."""
+        rest = iter(arrays)
+        leaves = [next(rest) if leaf is None else leaf for leaf in self.leaves]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def split(tree: PyTree) -> tuple[Skeleton, list[Any]]:
+    """The inverse of `Skeleton.fill`."""
+    leaves, structure = jax.tree.flatten(tree)
+    others = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+    return Skeleton(structure, others), [leaf for leaf in leaves if is_array(leaf)]

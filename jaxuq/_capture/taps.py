@@ -1,0 +1,93 @@
+"""Marking each module's input and output in the traced program.
+
+A Python list of outputs would leak tracers from modules that run under `vmap`, `remat`
+or `jit`. A tap is instead an equation with no result, which JAX carries through those
+transformations and `tracing` then reads.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxuq._capture.arrays import is_array
+from jaxuq._types import PyTree
+
+INPUT = ":input"
+
+_INFERENCE = {"deterministic": True, "use_running_average": True, "inference": True}
+
+
+class Site(NamedTuple):
+    """One call of a module.
+
+    Attributes:
+      path: The module's place in the model, such as `blocks/0/norm`.
+      suffixes: What each operand of the tap adds to the path to make its name.
+      identity: Whether the module returned its input, as idle dropout does.
+    """
+
+    path: str
+    suffixes: tuple[str, ...]
+    identity: bool
+
+
+def _batch(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, site: Site
+) -> tuple[list[jax.Array], list[int]]:
+    pairs = zip(arrays, axes, strict=True)
+    moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+    return tap_p.bind(*moved, site=site), []
+
+
+tap_p = Primitive("jaxuq_tap")
+tap_p.multiple_results = True
+tap_p.def_impl(lambda *arrays, site: [])
+tap_p.def_abstract_eval(lambda *arrays, site: [])
+batching.primitive_batchers[tap_p] = _batch
+ad.primitive_jvps[tap_p] = lambda primals, tangents, site: ([], [])
+mlir.register_lowering(tap_p, lambda context, *arrays, site: [])
+
+
+def tapped_call(
+    path: str,
+    method: Callable[..., PyTree],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> PyTree:
+    """Calls `method`, marking its first array argument and its float outputs."""
+    first = next(filter(is_array, jax.tree.leaves([*args, *kwargs.values()])), None)
+    output = method(*args, **kwargs)
+    operands = {} if first is None else {INPUT: first}
+    for keys, leaf in jax.tree.leaves_with_path(output):
+        if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating):
+            place = jax.tree_util.keystr(keys, simple=True, separator=".")
+            operands[f".{place}"] = leaf
+    site = Site(path, tuple(operands), identity=output is first)
+    tap_p.bind(*operands.values(), site=site)
+    return output
+
+
+@functools.cache
+def _tapped_class(cls: Any, path: str, **options: Any) -> type:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A flag that the caller passes would override the one on the module.
+        kwargs = {name: _INFERENCE.get(name, value) for name, value in kwargs.items()}
+        return tapped_call(path, functools.partial(cls.__call__, self), args, kwargs)
+
+    namespace = {"__call__": __call__, "__module__": cls.__module__}
+    return type(cls)(cls.__name__, (cls,), namespace, **options)
+
+
+def attach(module: Any, path: str, **class_options: Any) -> None:
+    """Makes `module`, which must be a copy, tap its calls and run them in inference.
+
+    It becomes an instance of a subclass. Unlike a wrapper, that keeps its attributes
+    and its type, and survives being flattened and rebuilt by a transformation.
+    """
+    cls: Any = type(module)
+    object.__setattr__(module, "__class__", _tapped_class(cls, path, **class_options))
