@@ -1,0 +1,31 @@
+"""The examples train, and their guards tell familiar inputs from novel ones."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def run(name):
+    return runpy.run_path(Path(__file__).parents[1] / "examples" / name)["main"]()
+
+
+def test_cnn():
+    shares = run("cnn.py")
+    assert shares["accuracy"] > 0.96
+    assert shares["familiar accepted"] > 0.88
+    assert shares["novel accepted"] < 0.6
+    assert shares["exported guard agrees"] == 1
+    familiar = shares["familiar accepted by MC-dropout"]
+    assert shares["novel accepted by MC-dropout"] < familiar - 0.25
+
+
+def test_transformer():
+    shares = run("transformer.py")
+    assert shares["accuracy"] > 0.97
+    assert shares["familiar accepted"] == pytest.approx(0.95, abs=0.03)
+    assert shares["novel accepted"] < 0.25
+    assert shares["familiar accepted by the ensemble"] > 0.9
+    assert shares["novel accepted by the ensemble"] < 0.6
