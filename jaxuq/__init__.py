@@ -1,0 +1,51 @@
+"""jaxuq tells you when not to trust your network."""
+
+from jaxuq import metrics
+from jaxuq._calibration import calibrate
+from jaxuq._capture import capture, list_layers
+from jaxuq._confidence import confidence_uncertainty, confidence_uncertainty_from_logits
+from jaxuq._detector import Detector
+from jaxuq._fitting import fit, fit_batches
+from jaxuq._methods import LatentGaussian, MaxSoftmax
+from jaxuq._ramp import smoothstep
+from jaxuq._sampling import Votes, ensemble, init_ensemble, mc_dropout
+from jaxuq._scoring import (
+    Verdict,
+    accept,
+    explain,
+    guard,
+    log_density,
+    p_value,
+    score,
+)
+from jaxuq._storage import load, save
+from jaxuq._types import Activations
+
+__all__ = [
+    "Activations",
+    "Detector",
+    "LatentGaussian",
+    "MaxSoftmax",
+    "Verdict",
+    "Votes",
+    "accept",
+    "calibrate",
+    "capture",
+    "confidence_uncertainty",
+    "confidence_uncertainty_from_logits",
+    "ensemble",
+    "explain",
+    "fit",
+    "fit_batches",
+    "guard",
+    "init_ensemble",
+    "list_layers",
+    "load",
+    "log_density",
+    "mc_dropout",
+    "metrics",
+    "p_value",
+    "save",
+    "score",
+    "smoothstep",
+]

@@ -1,0 +1,162 @@
+"""Thresholds with a guarantee, set on held-out rows."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxuq import _checks
+from jaxuq._detector import Calibration, Detector, check_detector
+from jaxuq._scoring import LOWEST, judge
+from jaxuq._sharding import to_host
+from jaxuq._types import Activations, Array, InputError
+
+_CANDIDATES = 32  # Thresholds that the error bound tries, sharing its risk equally.
+
+
+def calibrate(
+    detector: Detector,
+    held_out: Activations,
+    keep: float | None = None,
+    *,
+    per_class: bool = False,
+    labels: Array | None = None,
+    max_error: float | None = None,
+    confidence: float = 0.95,
+) -> Detector:
+    """Returns the detector with a threshold for `accept`, and with p-values.
+
+    With `keep`, the threshold is split-conformal (Vovk et al., 2005): a new row is
+    accepted with probability at least `keep` and, if no raw scores tie, less than
+    `keep + 1/(n + 1)`. With `labels` and `max_error`, the error rate among accepted
+    predictions is at most `max_error`, with probability `confidence` (Angelopoulos et
+    al., Learn then Test, 2021).
+
+    Both assume that held-out and new rows are independent draws from one distribution,
+    and that neither the network nor the detector was fitted on the held-out rows.
+    Neither promises anything about novel inputs.
+
+    Args:
+      detector: From `fit`. An earlier calibration is replaced.
+      held_out: Familiar rows, set aside from training.
+      keep: The share of familiar rows to accept. 0.95 unless `max_error` is given.
+      per_class: Set a threshold, and give the guarantee, for each predicted class.
+      labels: The true classes of `held_out`, for `max_error`.
+      max_error: The error rate to allow among accepted predictions.
+      confidence: How sure the bound `max_error` must be.
+
+    Raises:
+      ValueError: If there are too few rows; the message says how many are needed.
+    """
+    check_detector(detector)
+    if (labels is None) != (max_error is None) or None not in (keep, max_error):
+        raise InputError(
+            "Give either `keep`, to accept a share of the rows, or both `labels` and "
+            "`max_error`, to bound the error rate among those accepted."
+        )
+    held_out = _checks.conform(held_out, detector._signature)
+    _refuse_unsound(held_out)
+    judgement = judge(detector, held_out)
+    predicted = to_host(judgement.verdict.prediction)
+    raw = to_host(judgement.evidence.raw.total)
+    classes = detector._signature.classes
+    groups = classes if per_class else 1
+
+    rule: Callable[[np.ndarray, str], float]
+    if labels is None or max_error is None:
+        share = 0.95 if keep is None else float(keep)
+        goal = {"keep": share}
+
+        def rule(rows: np.ndarray, where: str) -> float:
+            return _conformal_threshold(raw[rows], share, where)
+    else:
+        goal = {"confidence": float(confidence), "max_error": float(max_error)}
+        wrong = predicted != _checks.class_indices(to_host(labels), len(raw), classes)
+        risk = (1 - confidence) / groups
+
+        def rule(rows: np.ndarray, where: str) -> float:
+            return _bounded_threshold(raw[rows], wrong[rows], max_error, risk, where)
+
+    for name, value in goal.items():
+        _checks.check_share(name, value)
+    group = np.minimum(predicted, groups - 1)
+    order = np.lexsort((raw, group))
+    counts = np.bincount(group, minlength=groups)
+    rejected = detector.method._rejected_classes(detector._state) if per_class else []
+    thresholds = [
+        np.inf if k in rejected else rule(rows, f" predicted as class {k}" * per_class)
+        for k, rows in enumerate(np.split(order, np.cumsum(counts)[:-1]))
+    ]
+    calibration = Calibration(
+        threshold=jnp.asarray(np.array(thresholds, np.float32)),
+        scores=jnp.asarray(raw[order]),
+        counts=jnp.asarray(counts.astype(np.int32)),
+        goal=tuple(goal.items()),
+    )
+    return dataclasses.replace(detector, _calibration=calibration)
+
+
+@jax.jit
+def _finite_rows(rows: Activations) -> Activations:
+    return jax.tree.map(lambda x: jnp.isfinite(x).all(1, keepdims=True), rows)
+
+
+def _refuse_unsound(rows: Activations) -> None:
+    """Checks rows where they are: only a flag for each row comes to the host."""
+    flags = jax.tree.map(to_host, _finite_rows(rows))
+    _checks.check_finite(jax.tree.map(lambda ok: np.where(ok, 0, np.nan), flags))
+
+
+def _conformal_threshold(scores: np.ndarray, keep: float, where: str) -> float:
+    """The `⌊(1 − keep)(n + 1)⌋`-th of the `n` ascending `scores`."""
+    drop = 1 - Fraction(str(keep))  # In binary, 1 − 0.9 falls short of a tenth.
+    rank = math.floor(drop * (len(scores) + 1))
+    if rank < 1:
+        raise InputError(
+            f"keep={keep} needs at least {math.ceil(1 / drop) - 1} held-out rows"
+            f"{where}, but there are {len(scores)}. Add rows or lower `keep`."
+        )
+    if scores[rank - 1] == LOWEST:
+        raise InputError(
+            f"keep={keep} cannot be met: {np.sum(scores == LOWEST)} of {len(scores)} "
+            f"held-out rows{where} are always rejected, as rows of a rare class are. "
+            "Lower `keep`, or pass per_class=True."
+        )
+    return scores[rank - 1]
+
+
+def _bounded_threshold(
+    scores: np.ndarray, wrong: np.ndarray, max_error: float, risk: float, where: str
+) -> float:
+    """The lowest candidate whose Clopper–Pearson bound is at most `max_error`.
+
+    Candidates lie just above the ascending `scores` of fixed ranks. Given such a score,
+    the rows above it are independent draws, so their errors are binomial.
+    """
+    risk /= _CANDIDATES
+    fewest = math.ceil(math.log(risk) / math.log1p(-max_error))
+    if len(scores) <= fewest:
+        raise InputError(
+            f"max_error={max_error} at this confidence needs at least {fewest + 1} "
+            f"held-out rows{where}, even with no errors, but there are {len(scores)}. "
+            "Add rows, raise `max_error` or lower `confidence`."
+        )
+    ranks = np.linspace(0, len(scores) - fewest - 1, _CANDIDATES).astype(int)
+    below = np.searchsorted(scores, scores[ranks], side="right")
+    errors = wrong.sum() - np.cumsum(wrong)[below - 1]
+    right = len(scores) - below - errors
+    bounds = np.where(right > 0, special.betainccinv(errors + 1, right, risk), 1)
+    if bounds.min() > max_error:
+        raise InputError(
+            f"No threshold bounds the error rate of rows{where} by {max_error}: the "
+            f"best bound that these {len(scores)} rows give is {bounds.min():.3g}. "
+            "Add rows, raise `max_error` or lower `confidence`."
+        )
+    passing = scores[ranks[np.argmax(bounds <= max_error)]]
+    # The step is at least the smallest normal number, since XLA flushes the rest.
+    return max(np.nextafter(passing, np.inf), passing + np.finfo(np.float32).tiny)

@@ -1,0 +1,67 @@
+"""Fitting a detector, on one array or on batches."""
+
+from collections.abc import Callable, Iterator
+
+from jaxuq._detector import Detector
+from jaxuq._methods import LatentGaussian, Method
+from jaxuq._stream import Batches, Stream
+from jaxuq._types import Activations, Array, InputError
+
+
+def fit(
+    activations: Activations, labels: Array, method: Method | None = None
+) -> Detector:
+    """Fits a detector to a network's activations on its training set.
+
+    The arrays may be sharded among devices and processes. In the second case every
+    process calls `fit`, and gets the same detector.
+
+    Args:
+      activations: The training rows, computed with dropout off.
+      labels: The true classes, as indices into the columns of the logits, `[n]` or
+        `[n, 1]`, or one-hot.
+      method: The settings, such as `LatentGaussian(alpha=3, beta=50)`. The default is
+        the recommended method, which a later release may improve on: name a method to
+        keep it.
+
+    Raises:
+      ValueError: For rows that are not finite, labels out of range, a class with too
+        few rows, or a fit too large for the memory.
+    """
+    return _fit(lambda: [(activations, labels)], _chosen(method))
+
+
+def fit_batches(
+    batches: Batches | Callable[[], Batches], method: Method | None = None
+) -> Detector:
+    """Gives the detector that `fit` would, without holding all the rows at once.
+
+    Args:
+      batches: Pairs `(activations, labels)` of any sizes. Most methods read them
+        twice, so pass a list, a data loader, or a function that returns a fresh
+        iterator.
+      method: As for `fit`.
+    """
+    method = _chosen(method)
+    if isinstance(batches, Iterator) and method._passes > 1:
+        raise InputError(
+            f"{type(method).__name__} reads the batches {method._passes} times, but "
+            f"this {type(batches).__name__} can be read only once. Pass a list, or a "
+            "function that makes it afresh: fit_batches(lambda: my_batches())."
+        )
+    return _fit(batches if callable(batches) else lambda: batches, method)
+
+
+def _chosen(method: Method | None) -> Method:
+    if method is None:
+        return LatentGaussian()
+    if not isinstance(method, Method):
+        raise InputError(
+            f"`method` must be settings such as jaxuq.LatentGaussian(), not {method!r}."
+        )
+    return method
+
+
+def _fit(batches: Callable[[], Batches], method: Method) -> Detector:
+    stream = Stream(batches)
+    return Detector(method, stream.signature, method._fit(stream))

@@ -1,0 +1,66 @@
+"""A Gaussian for each class of one layer."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxuq import _linalg, _moments
+
+
+class Gaussians(NamedTuple):
+    """Means in two parts, as `_moments.Estimate` has them, and factored precisions."""
+
+    mean: jax.Array  # [classes, width]
+    remainder: jax.Array  # [classes, width]
+    whitener: jax.Array  # [classes, width, width], or [1, width, width] if shared
+
+
+@jax.jit
+def estimate(moments: _moments.Moments, ridge: float) -> Gaussians:
+    """Gaussians with one covariance: `ridge` is added after standardising each unit.
+
+    A unit that never varies keeps its own scale, so that its variance is `ridge`.
+    """
+    mean, remainder, covariance = _moments.finalize(moments)
+    variance = jnp.diagonal(covariance)
+    varies = variance >= jnp.finfo(jnp.float32).tiny
+    scale = jnp.where(varies, jax.lax.rsqrt(variance), 1)
+    correlation = covariance * scale[:, None] * scale[None, :]
+    correlation += ridge * jnp.eye(len(scale), dtype=scale.dtype)
+    whitener = scale[:, None] * _linalg.whitener(correlation)
+    return Gaussians(mean, remainder, whitener[None])
+
+
+@jax.jit
+def concatenate(parts: Sequence[Gaussians]) -> Gaussians:
+    """Joins the Gaussians of successive classes."""
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+
+
+def squared_distance(
+    gaussians: Gaussians, rows: jax.Array, label: jax.Array
+) -> jax.Array:
+    """The squared Mahalanobis distance of `rows`, `[n, width]`, from class `label`.
+
+    `label` is a scalar or, only where the covariance is shared, one for each row.
+    """
+    mean, remainder = (jnp.atleast_2d(x[label]) for x in gaussians[:2])
+    index = label if len(gaussians.whitener) > 1 else jnp.int32(0)
+    return _linalg.squared_norms(rows - mean - remainder, gaussians.whitener, index)
+
+
+def log_density(gaussians: Gaussians, rows: jax.Array) -> jax.Array:
+    """The log-density of `rows`, `[n, width]`, under every class: `[n, classes]`."""
+    classes, width = gaussians.mean.shape
+    diagonals = jnp.diagonal(gaussians.whitener, axis1=1, axis2=2)
+    peak = jnp.log(diagonals).sum(1) - width / 2 * math.log(2 * math.pi)
+    # Vmapped a few classes at a time, which bounds the centred copies of `rows`.
+    distances = jax.lax.map(
+        lambda k: squared_distance(gaussians, rows, k),
+        jnp.arange(classes),
+        batch_size=min(classes, 2),
+    )
+    return peak[None, :] - distances.T / 2

@@ -1,0 +1,188 @@
+"""Sbailò and Ghiringhelli's confidence from Gaussians in latent space."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxuq import _class_statistics
+from jaxuq._blocks import map_by_class
+from jaxuq._checks import Signature
+from jaxuq._gaussians import Gaussians
+from jaxuq._methods.base import Evidence, Method, Trust
+from jaxuq._quantiles import Quantiles, percentile
+from jaxuq._ramp import joint_position, smoothstep
+from jaxuq._stream import Stream
+from jaxuq._types import Activations, InputError, PyTree
+
+_FEWEST_ROWS = 2
+_ROWS_PER_DIMENSION = 5
+
+
+class State(NamedTuple):
+    counts: jax.Array  # Correctly classified training rows, [classes]
+    gaussians: dict[str, Gaussians]
+    quantiles: dict[str, Quantiles]  # Of the log-density less its peak
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentGaussian(Method):
+    """The paper's method: how typical each layer is of the predicted class.
+
+    Each layer gets a Gaussian for each class, fitted to the training rows that the
+    network classifies correctly. With `q_α` and `q_β` the percentiles of those rows'
+    log-densities, the score of an input predicted as that class is
+
+        ∏ over layers of smoothstep((log-density − q_α) / (q_β − q_α)).
+
+    Attributes:
+      alpha: The percentile, in percent, below which a layer's confidence is 0.
+      beta: The percentile above which it is 1. `Detector.retune` changes both.
+      ridge: Added to the diagonal of the covariance of the standardised units.
+      covariance: `"full"` gives each class its own, as the paper does. `"shared"`
+        pools one over the classes, for when they are many or small.
+      rare_classes: What to do about a class with fewer than two correctly classified
+        rows: raise an `"error"`, or always `"reject"` predictions of it.
+
+    References:
+      Sbailò and Ghiringhelli, Uncertainty Quantification in Deep Neural Networks
+      through Statistical Inference on Latent Space, 2023. arXiv:2305.10840.
+    """
+
+    alpha: float = 3.0
+    beta: float = 50.0
+    _: dataclasses.KW_ONLY
+    ridge: float = 0.001
+    covariance: Literal["full", "shared"] = "full"
+    rare_classes: Literal["error", "reject"] = "error"
+
+    _passes = 2
+    _tunable = ("alpha", "beta")
+
+    def __post_init__(self) -> None:
+        for name in ("alpha", "beta", "ridge"):  # Array scalars cannot be hashed.
+            object.__setattr__(self, name, float(getattr(self, name)))
+        if not 0 <= self.alpha < self.beta <= 100:
+            raise InputError(
+                "Percentiles need 0 ≤ alpha < beta ≤ 100, such as (3, 50), not "
+                f"({self.alpha:g}, {self.beta:g})."
+            )
+        if not 0 <= self.ridge < math.inf:
+            raise InputError(f"`ridge` must be zero or more, not {self.ridge:g}.")
+        if self.covariance not in ("full", "shared"):
+            raise InputError(
+                f"`covariance` is 'full' or 'shared', not {self.covariance!r}."
+            )
+        if self.rare_classes not in ("error", "reject"):
+            raise InputError(
+                f"`rare_classes` is 'error' or 'reject', not {self.rare_classes!r}."
+            )
+
+    @property
+    def _shared(self) -> bool:
+        return self.covariance == "shared"
+
+    def _fit(self, stream: Stream) -> State:
+        if not stream.signature.widths:
+            raise InputError(
+                "LatentGaussian needs at least one hidden layer. With logits alone, "
+                "use MaxSoftmax."
+            )
+        _class_statistics.check_memory(stream, self._shared)
+        counts, gaussians = _class_statistics.fit_gaussians(
+            stream, self._shared, self.ridge
+        )
+        self._check_counts(counts)
+        quantiles = _class_statistics.fit_quantiles(stream, self._shared, gaussians)
+        self._warn_if_tight(counts, quantiles)
+        return State(jnp.asarray(counts), gaussians, quantiles)
+
+    def _check_counts(self, counts: np.ndarray) -> None:
+        rare = np.flatnonzero(counts < _FEWEST_ROWS)
+        if len(rare) == len(counts):
+            raise InputError(
+                f"No class has {_FEWEST_ROWS} correctly classified rows (class 0 has "
+                f"{counts[0]}). Check that the labels index the columns of `logits`."
+            )
+        if len(rare) and self.rare_classes == "error":
+            listed = ", ".join(f"class {k} has {counts[k]}" for k in rare[:10])
+            more = f", and {len(rare) - 10} more have too few" * (len(rare) > 10)
+            raise InputError(
+                f"Each class needs {_FEWEST_ROWS} correctly classified rows, but "
+                f"{listed}{more}. Add rows, or always reject such a class with "
+                'LatentGaussian(rare_classes="reject").'
+            )
+
+    def _warn_if_tight(
+        self, counts: np.ndarray, quantiles: dict[str, Quantiles]
+    ) -> None:
+        """Warns where rows lie much nearer to their own fit than new ones will.
+
+        The mean squared distance of the fitted rows is the number of dimensions that
+        the ridge leaves in play.
+        """
+        rows = np.maximum(counts.sum() if self._shared else counts, 1)
+        for name, (levels, values) in jax.device_get(quantiles).items():
+            dimensions = -2 * np.trapezoid(values, levels)
+            # A class also loses a degree of freedom to its own mean.
+            leverage = dimensions / rows + 1 / np.maximum(counts, 1)
+            leverage[counts < _FEWEST_ROWS] = 0
+            k = leverage.argmax()
+            if leverage[k] * _ROWS_PER_DIMENSION > 1:
+                warnings.warn(
+                    f"Class {k} has only {counts[k]} correctly classified rows for "
+                    f"layer {name!r}, so its percentiles are too tight and too many "
+                    "new rows will be rejected. Set the threshold on held-out rows "
+                    "with jaxuq.calibrate, or add rows.",
+                    stacklevel=5,
+                )
+                return
+
+    def _rejected_classes(self, state: State) -> list[int]:
+        return np.flatnonzero(np.asarray(state.counts) < _FEWEST_ROWS).tolist()
+
+    def _shapes(self, signature: Signature) -> PyTree:
+        classes = signature.classes
+        factors = 1 if self._shared else classes
+
+        def floats(*shape: int) -> PyTree:
+            return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+        gaussians = {
+            name: Gaussians(
+                floats(classes, d), floats(classes, d), floats(factors, d, d)
+            )
+            for name, d in signature.widths
+        }
+        knots = Quantiles(floats(classes, -1), floats(classes, -1))
+        counts: PyTree = jax.ShapeDtypeStruct((classes,), jnp.int32)
+        return State(counts, gaussians, dict.fromkeys(gaussians, knots))
+
+    def _evaluate(self, state: State, activations: Activations) -> Evidence:
+        predicted = activations.logits.argmax(-1)
+        measure = functools.partial(_class_statistics.closeness, state.gaussians)
+        if self._shared:
+            rows = jax.tree.map(jnp.atleast_2d, activations.layers)
+            closeness = measure(rows, jnp.atleast_1d(predicted))
+        else:
+            classes = len(state.counts)
+            closeness = map_by_class(measure, activations.layers, predicted, classes)
+
+        positions = {}
+        for name, quantiles in state.quantiles.items():
+            low = percentile(quantiles, self.alpha)[predicted]
+            high = percentile(quantiles, self.beta)[predicted]
+            # Where the percentiles coincide, the ramp becomes a step just below them.
+            span = jnp.maximum(high - low, 1e-6 * (1 - high))
+            positions[name] = 1 + (closeness[name].reshape(low.shape) - high) / span
+
+        factors = {name: smoothstep(t) for name, t in positions.items()}
+        confidence = functools.reduce(jnp.multiply, factors.values())
+        fitted = state.counts[predicted] >= _FEWEST_ROWS
+        raw = jnp.where(fitted, joint_position(list(positions.values())), -jnp.inf)
+        return Evidence(Trust(confidence, factors), Trust(raw, positions))

@@ -1,0 +1,171 @@
+"""Training rows, checked and dealt into blocks of one shape."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jaxuq import _checks, _sharding
+from jaxuq._types import Activations, Array, InputError
+
+T = TypeVar("T")
+Batches = Iterable[tuple[Activations, Array]]
+
+_SLICE = 2**16  # Rows of a large batch that are converted and checked at a time.
+
+
+class Rows(NamedTuple):
+    """Finite float32 rows and int32 labels in NumPy, and the device they came from."""
+
+    activations: Activations
+    labels: np.ndarray
+    device: Any
+
+
+class Block(NamedTuple):
+    """A fixed number of rows from one group and device. Padding has the label -1."""
+
+    layers: Mapping[str, np.ndarray]
+    labels: np.ndarray
+    group: int
+    device: Any
+
+
+class Stream:
+    """This process's training rows, as often as a method asks for them.
+
+    Attributes:
+      signature: The shape of a row, taken from the first batch.
+      devices: How many of this process's devices hold rows.
+    """
+
+    def __init__(self, batches: Callable[[], Batches]) -> None:
+        self._batches = batches
+        rest = iter(batches())
+        first = next(rest, None)
+        if first is None:
+            raise InputError("There are no batches to fit on. Pass at least one.")
+        activations, _ = _pair(first)
+        self.signature = _checks.signature_of(activations)
+        self.devices = _sharding.local_device_count(first)
+        self._distributed = _sharding.spans_processes(first)
+        self._begun: Iterator[Any] | None = _prepend(first, rest)
+        self._rows: int | None = None
+
+    def __iter__(self) -> Iterator[Rows]:
+        batches, self._begun = self._begun or self._batches(), None
+        seen = 0
+        for batch in batches:
+            activations, labels = _pair(batch)
+            activations = _checks.conform(activations, self.signature)
+            yield from self._checked(activations, labels, seen)
+            seen += len(activations.logits)
+        if self._rows not in (None, seen):
+            raise InputError(
+                f"The batches held {self._rows} rows on the first pass and {seen} on "
+                "the next. Pass a list, or a function that starts them afresh."
+            )
+        if not seen:
+            raise InputError("There are no rows to fit on. Pass the training set.")
+        self._rows = seen
+
+    def _checked(
+        self, activations: Activations, labels: Array, seen: int
+    ) -> Iterator[Rows]:
+        rows, classes = activations.logits.shape
+        if not isinstance(labels, jax.Array) or labels.shape[:1] != (rows,):
+            labels = _checks.class_indices(labels, rows, classes, seen)
+        fault = None
+        try:
+            for device, first, shard in _sharding.local_shards((activations, labels)):
+                yield from self._sliced(*shard, device, seen + first)
+        except InputError as error:
+            fault = error
+        # Every process must stop, or the others would wait for this one for ever.
+        if self.merge_processes(np.logical_or, np.bool_(fault is not None)):
+            raise fault or InputError("Another process has bad rows: see its error.")
+
+    def _sliced(
+        self, activations: Activations, labels: Array, device: Any, first: int
+    ) -> Iterator[Rows]:
+        labels = _checks.class_indices(labels, *activations.logits.shape, first)
+        for start in range(0, len(labels), _SLICE):
+            part = slice(start, start + _SLICE)
+            rows = jax.tree.map(_float32, activations[part])
+            if self._rows is None:
+                _checks.check_finite(rows, first + start)
+            yield Rows(rows, labels[part], device)
+
+    def merge_processes(self, merge: Callable[[T, T], T], local: T) -> T:
+        """Merges a statistic over the processes that share these rows, if any do."""
+        return _sharding.merge_processes(merge, local) if self._distributed else local
+
+    def blocks(
+        self, group_of: Callable[[Rows], np.ndarray], size: int
+    ) -> Iterator[Block]:
+        """One pass, in blocks of `size` rows that `group_of` puts in the same group.
+
+        Rows wait in their group's block until it is full. So every block has one shape
+        and compiles once, and the blocks do not depend on how the rows were batched.
+        Rows of group -1 are left out.
+        """
+        waiting: dict[tuple[int, Any], Block] = {}
+        filled: dict[tuple[int, Any], int] = collections.defaultdict(int)
+        for rows in self:
+            for group, members in members_by_group(group_of(rows)):
+                key = group, rows.device
+                while len(members):
+                    if key not in waiting:
+                        waiting[key] = self._empty_block(size, *key)
+                    start = filled[key]
+                    taken, members = np.split(members, [size - start])
+                    _copy_rows(rows, taken, waiting[key], start)
+                    filled[key] = (start + len(taken)) % size
+                    if not filled[key]:
+                        yield waiting.pop(key)
+        yield from waiting.values()
+
+    def _empty_block(self, size: int, group: int, device: Any) -> Block:
+        layers = {
+            name: np.zeros((size, width), np.float32)
+            for name, width in self.signature.widths
+        }
+        return Block(layers, np.full(size, -1, np.int32), group, device)
+
+
+def members_by_group(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each group but -1, with its rows' indices in their order."""
+    order = np.argsort(groups, kind="stable")
+    names, starts = np.unique(groups[order], return_index=True)
+    for name, members in zip(names, np.split(order, starts)[1:], strict=True):
+        if name >= 0:
+            yield int(name), members
+
+
+def _copy_rows(rows: Rows, taken: np.ndarray, block: Block, start: int) -> None:
+    target = slice(start, start + len(taken))
+    block.labels[target] = rows.labels[taken]
+    for name, layer in block.layers.items():
+        layer[target] = rows.activations.layers[name][taken]
+
+
+def _float32(x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):  # `check_finite` names the row.
+        return x.astype(np.float32, copy=False)
+
+
+def _pair(batch: Any) -> tuple[Activations, Array]:
+    if not isinstance(batch, Sequence) or len(batch) != 2:
+        raise InputError(
+            f"Each batch must be a pair (activations, labels), not "
+            f"{type(batch).__name__}. For a single pair, use jaxuq.fit."
+        )
+    return batch[0], batch[1]
+
+
+def _prepend(first: T, rest: Iterator[T]) -> Iterator[T]:
+    yield first
+    del first  # `itertools.chain` would hold this batch for the whole pass.
+    yield from rest

@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Installs the locked dependencies into .venv, then runs one of:
+#   ./launch.sh [flags]          the held-out-digit study
+#   ./launch.sh COMMAND [...]    any `jaxuq` command: paper, rotation, fit, ...
+#   ./launch.sh test [...]       the tests
+#   ./launch.sh lock [--upgrade] writes requirements.lock from pyproject.toml
+# Set PYTHON to choose the interpreter that .venv is first made from.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+uv=$root/.uv/bin/uv
+bin=$root/.venv/bin
+
+find_python() {
+  for name in ${PYTHON:+"$PYTHON"} python3 python python3.{14,13,12,11}; do
+    if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      "$name" -c 'import sys; print(sys.executable)'
+      return
+    fi
+    [[ -z ${PYTHON:-} ]] || break
+  done
+  echo "error: jaxuq needs Python 3.11 or later. Install it, or set PYTHON to it." >&2
+  return 1
+}
+
+get_uv() {
+  [[ ! -x $uv ]] || return 0
+  if command -v uv >/dev/null; then
+    uv=uv
+    return
+  fi
+  local python
+  python=$(find_python)
+  if ! "$python" -m venv "$root/.uv"; then
+    echo "error: Python's venv module is needed: apt install python3-venv" >&2
+    return 1
+  fi
+  "$root/.uv/bin/pip" install --quiet --disable-pip-version-check uv
+}
+
+# install NAME [what to add]: does nothing, and needs no network, once it has succeeded.
+install() {
+  local stamp=$root/.venv/installed-$1 wanted python
+  shift
+  wanted="$root $(cat "$root/pyproject.toml" "$root/requirements.lock" | cksum)"
+  [[ ! -x $bin/python || $(cat "$stamp" 2>/dev/null) != "$wanted" ]] || return 0
+  echo "Installing into $root/.venv" >&2
+  get_uv
+  if [[ ! -x $bin/python ]]; then
+    python=$(find_python)
+    "$uv" venv --quiet --clear --python "$python" "$root/.venv"
+  fi
+  (cd "$root" && "$uv" pip install --quiet --python "$bin/python" \
+    --constraint requirements.lock "$@")
+  echo "$wanted" >"$stamp"
+}
+
+case ${1:-} in
+  test)
+    install test --editable '.[tfds]' --group dev
+    cd "$root"
+    exec "$bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "${@:2}"
+    ;;
+  lock)
+    get_uv
+    cd "$root"
+    exec "$uv" pip compile --quiet --universal --python-version 3.11 --no-annotate \
+      --custom-compile-command './launch.sh lock' pyproject.toml --extra tfds \
+      --group dev --output-file requirements.lock "${@:2}"
+    ;;
+esac
+
+install run --editable .
+if [[ $* == *tfds:* ]]; then
+  install tfds --editable '.[tfds]'
+fi
+if [[ ${1:--} == -* ]]; then
+  exec "$bin/python" "$root/experiments/run.py" "$@"
+fi
+exec "$bin/jaxuq" "$@"

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from support import pictures
+
+from jaxuq._cli.main import main
+
+
+@pytest.fixture(scope="session")
+def tiny_arrays():
+    (x_train, y_train), (x_test, y_test) = pictures(4000, 0), pictures(400, 1)
+    y_test[::25] = (y_test[::25] + 1) % 4  # So that every method makes mistakes.
+    return {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, tiny_arrays):
+    """Flags for a study that takes seconds."""
+    path = tmp_path_factory.mktemp("data") / "tiny.npz"
+    np.savez(path, **tiny_arrays)
+    sizes = "--arch=2x16", "--passes=5", "--members=2", "--target_accuracy=0.85"
+    return [f"--dataset={path}", *sizes]
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `jaxuq` and gives what it printed."""
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert status == 0, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs `jaxuq`, which must fail, and gives its one message."""
+
+    def run(*arguments):
+        assert main([str(argument) for argument in arguments]) == 1
+        lines = capsys.readouterr().err.splitlines()
+        (message,) = (line for line in lines if not line.startswith("["))
+        assert message.startswith("error: ")
+        return message
+
+    return run

@@ -1,0 +1,76 @@
+"""Fits and scores sharded rows, and compares with one device. Run by test_sharding.
+
+With no arguments it is one process of four devices. With `ADDRESS INDEX` it is one of
+two processes of two devices.
+"""
+
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2 if sys.argv[1:] else 4)
+if sys.argv[1:]:
+    jax.distributed.initialize(
+        sys.argv[1],
+        num_processes=2,
+        process_id=int(sys.argv[2]),
+        coordinator_bind_address=sys.argv[1],
+        cluster_detection_method="deactivate",
+    )
+
+from support import METHODS, blobs, copied  # noqa: E402
+
+import jaxuq  # noqa: E402
+from jaxuq._sharding import to_host  # noqa: E402
+
+train, labels = blobs(1200)
+train, labels = train[np.argsort(labels)], np.sort(labels)  # Shards lack classes.
+test, _ = blobs(seed=1)
+
+
+def shard(tree, mesh, spec):
+    def place(x):
+        sharding = NamedSharding(mesh, P(*spec[: 1 if x.shape[-1] % 2 else x.ndim]))
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+    return jax.tree.map(place, tree)
+
+
+def compare(method, mesh, spec):
+    single = jaxuq.calibrate(jaxuq.fit(train, labels, method), test, keep=0.9)
+    rows, queries = shard(train, mesh, spec), shard(test, mesh, spec)
+    detector = jaxuq.fit(rows, shard(labels, mesh, spec), method)
+    detector = jaxuq.calibrate(detector, queries, keep=0.9)
+    np.testing.assert_allclose(detector.threshold, single.threshold, rtol=1e-3)
+    compiled = jax.jit(jaxuq.score).lower(detector, queries).compile()
+    scores = compiled(detector, queries)
+    np.testing.assert_allclose(to_host(scores), jaxuq.score(single, test), atol=1e-3)
+    assert not scores.sharding.is_fully_replicated
+    if len(spec) == 1:
+        for traffic in ("all-gather", "all-to-all", "all-reduce", "collective-permute"):
+            assert traffic not in compiled.as_text()
+
+
+line = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
+for method in METHODS.values():
+    compare(method, line, ("rows",))
+compare(
+    METHODS["latent"], jax.make_mesh((4,), ("rows",), (AxisType.Explicit,)), ("rows",)
+)
+if not sys.argv[1:]:
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        grid = jax.make_mesh((2, 2), ("rows", "units"), (kind, kind))
+        with jax.set_mesh(grid):
+            compare(METHODS["latent"], grid, ("rows", "units"))
+
+broken = copied(train)
+broken.layers["a"][1000, 0] = np.nan
+holds_it = jax.process_index() == jax.process_count() - 1
+with pytest.raises(ValueError, match="row 1000" if holds_it else "Another process"):
+    jaxuq.fit(shard(broken, line, ("rows",)), labels)
+print("all equal")

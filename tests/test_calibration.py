@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from scipy import stats
+from support import METHODS, blobs
+
+import jaxuq
+
+POOL, POOL_LABELS = blobs(4000, seed=1, noise=2.5)
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def detector(request):
+    return jaxuq.fit(*blobs(3600), METHODS[request.param])
+
+
+def margins(values):
+    """A softmax detector, and two-class rows whose raw scores are `values`."""
+    rows = jaxuq.Activations({}, np.stack([values, np.zeros(len(values))], 1))
+    return jaxuq.fit(rows, np.zeros(len(values)), jaxuq.MaxSoftmax()), rows
+
+
+@pytest.mark.parametrize("keep", [0.2, 0.95])
+@pytest.mark.parametrize("per_class", [False, True])
+def test_the_share_kept_is_the_share_asked_for(detector, keep, per_class):
+    """The latent thresholds fall among scores of exactly 1 and of exactly 0."""
+    kept = []
+    for seed in range(60):
+        order = np.random.default_rng(seed).permutation(4000)
+        guard = jaxuq.calibrate(detector, POOL[order[:2000]], keep, per_class=per_class)
+        test = POOL[order[2000:]]
+        accepted, predicted = (
+            np.asarray(jaxuq.accept(guard, test)),
+            test.logits.argmax(1),
+        )
+        kept.append(
+            [accepted[predicted == k].mean() for k in range(3)]
+            if per_class
+            else accepted.mean()
+        )
+    np.testing.assert_allclose(np.mean(kept, axis=0), keep, atol=0.01)
+
+
+def test_threshold_and_p_values_by_hand():
+    detector, rows = margins(np.arange(1.0, 20))
+    guard = jaxuq.calibrate(detector, rows, keep=0.9)  # ⌊0.1 × 20⌋ = 2 exactly.
+    np.testing.assert_array_equal(guard.threshold, [2])
+    _, queries = margins(np.array([0.5, 1.5, 2, 7.5, 19, 99]))
+    np.testing.assert_array_equal(jaxuq.accept(guard, queries), [0, 0, 1, 1, 1, 1])
+    expected = np.array([1, 2, 3, 8, 20, 20]) / 20
+    np.testing.assert_allclose(jaxuq.p_value(guard, queries), expected, rtol=1e-6)
+
+
+def test_p_values_count_within_the_predicted_class(detector):
+    held_out, test = POOL[:2000], POOL[2000:]
+    guard = jaxuq.calibrate(detector, held_out, keep=0.9, per_class=True)
+    old, new = (np.asarray(jaxuq.score(guard, x, raw=True)) for x in (held_out, test))
+    peers = test.logits.argmax(1)[:, None] == held_out.logits.argmax(1)
+    expected = (1 + (peers & (old <= new[:, None])).sum(1)) / (1 + peers.sum(1))
+    np.testing.assert_allclose(jaxuq.p_value(guard, test), expected, rtol=1e-6)
+    np.testing.assert_array_equal(jaxuq.accept(guard, test), expected > 0.1)
+    with pytest.raises(ValueError, match=r"jaxuq\.calibrate"):
+        jaxuq.p_value(detector, test)
+
+
+def test_equal_scores_are_all_kept():
+    detector, rows = margins(np.ones(19))
+    assert jaxuq.accept(jaxuq.calibrate(detector, rows), rows).all()
+
+
+def test_too_few_rows_say_how_many_are_needed():
+    detector, rows = margins(np.arange(1.0, 20))
+    with pytest.raises(ValueError, match="at least 99 held-out rows, but there are 19"):
+        jaxuq.calibrate(detector, rows, keep=0.99)
+    with pytest.raises(ValueError, match="19 held-out rows predicted as class 1, but"):
+        jaxuq.calibrate(detector, rows, per_class=True)
+    # 0.9⁶² < 0.05 / 32 < 0.9⁶¹, and one more row marks the threshold.
+    with pytest.raises(ValueError, match="at least 63 held-out rows"):
+        jaxuq.calibrate(detector, rows, labels=np.zeros(19), max_error=0.1)
+    detector, rows = margins(np.arange(1.0, 64))
+    guard = jaxuq.calibrate(detector, rows, labels=np.zeros(63), max_error=0.1)
+    assert jaxuq.accept(guard, rows).sum() == 62
+
+
+def test_the_error_bound_holds_and_is_not_idle():
+    """Scores are uniform and wrong with chance (1 − s) / 2: above t, (1 − t) / 4."""
+    risks = []
+    for seed in range(200):
+        random = np.random.default_rng(seed)
+        scores = random.random(4000)
+        wrong = random.random(4000) < (1 - scores) / 2
+        detector, rows = margins(scores)
+        guard = jaxuq.calibrate(
+            detector, rows, labels=wrong, max_error=0.1, confidence=0.9
+        )
+        risks.append((1 - guard.threshold.item()) / 4)
+    assert np.mean(np.array(risks) > 0.1) <= 0.1
+    assert np.mean(risks) > 0.065
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_accepted_rows_pass_an_exact_binomial_test(detector, per_class):
+    guard = jaxuq.calibrate(
+        detector, POOL, labels=POOL_LABELS, max_error=0.08, per_class=per_class
+    )
+    predicted, accepted = POOL.logits.argmax(1), np.asarray(jaxuq.accept(guard, POOL))
+    groups = [predicted == k for k in range(3)] if per_class else [True]
+    for group in groups:
+        wrong = (predicted != POOL_LABELS)[accepted & group]
+        assert stats.binom.cdf(wrong.sum(), len(wrong), 0.08) <= 0.05 / 32 / len(groups)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"keep": 95}, "`keep` must lie between 0 and 1"),
+        ({"labels": np.ones(200)}, "both `labels` and `max_error`"),
+        ({"labels": np.ones(200), "max_error": 0.1, "keep": 0.9}, "either `keep`"),
+        ({"labels": np.ones(200), "max_error": 0.1, "confidence": 1}, "`confidence`"),
+        ({"labels": np.ones(200), "max_error": 0.1}, "No threshold bounds"),
+    ],
+)
+def test_impossible_requests(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        jaxuq.calibrate(*margins(np.arange(1.0, 201)), **arguments)

@@ -1,0 +1,233 @@
+"""What holds for every method."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import METHODS, blobs, copied
+
+import jaxuq
+from jaxuq import _methods
+
+TRAIN, LABELS = blobs(4200)
+TEST, _ = blobs(seed=1)
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def method(request):
+    return METHODS[request.param]
+
+
+@pytest.fixture(scope="module")
+def detector(method):
+    return jaxuq.fit(TRAIN, LABELS, method)
+
+
+def test_every_method_is_covered():
+    assert set(map(type, METHODS.values())) == set(_methods.METHODS.values())
+
+
+def test_the_default_needs_no_settings():
+    assert jaxuq.accept(jaxuq.fit(TRAIN, LABELS), TEST).mean() > 0.7
+
+
+def test_a_detector_is_a_pytree_of_arrays(detector):
+    leaves = jax.tree.leaves(jaxuq.calibrate(detector, TEST))
+    assert all(isinstance(leaf, jax.Array) for leaf in leaves)
+    assert detector.layers == {"a": 6, "b": 10}
+
+
+def test_right_answers_score_higher(detector):
+    test, labels = blobs(seed=2, noise=3)
+    right = test.logits.argmax(1) == labels
+    raw = np.asarray(jaxuq.score(detector, test, raw=True))
+    assert jaxuq.metrics.auroc(raw[right], raw[~right]) > 0.7
+    score = np.asarray(jaxuq.score(detector, test))
+    assert (np.diff(score[np.argsort(raw)]) >= -1e-6).all()
+    np.testing.assert_array_equal(jaxuq.accept(detector, test), score > 0.5)
+
+
+def test_jit_and_vmap_change_nothing(detector):
+    calibrated = jaxuq.calibrate(detector, blobs(seed=3)[0])
+
+    def everything(detector, rows):
+        uses = jaxuq.score, jaxuq.accept, jaxuq.p_value, jaxuq.explain
+        return jax.tree.map(jnp.float32, [use(detector, rows) for use in uses])
+
+    expected = everything(calibrated, TEST)
+    closed_over = jax.jit(lambda rows: everything(calibrated, rows))(TEST)
+    by_row = jax.jit(jax.vmap(everything, (None, 0)))(calibrated, TEST)
+    chex.assert_trees_all_close(expected, closed_over, atol=1e-4)
+    chex.assert_trees_all_close(expected, by_row, atol=1e-4)
+    halves = jax.tree.map(lambda x: x.reshape(2, 100, -1), TEST)
+    by_half = jax.vmap(jaxuq.score, (None, 0))(detector, halves)
+    np.testing.assert_allclose(by_half.ravel(), expected[0], atol=1e-4)
+
+
+def test_gradients_are_finite_and_right(detector):
+    def total(rows):
+        return jaxuq.score(detector, rows).sum()
+
+    rows = copied(TEST)
+    rows.layers["a"][0, 0], rows.layers["b"][1], rows.logits[2, 0] = np.nan, 1e20, 1e30
+    gradient = jax.grad(total)(rows)
+    chex.assert_tree_all_finite(gradient)
+    # Central differences along the gradient, row by row.
+    step = jax.tree.map(lambda g: 1e-3 * np.sign(g), gradient)
+    up, down = (
+        jaxuq.score(detector, jax.tree.map(f, rows, step))
+        for f in (np.add, np.subtract)
+    )
+    slope = sum(np.abs(g).sum(1) for g in jax.tree.leaves(gradient))
+    assert slope.max() > 0.1
+    assert (
+        np.median(np.abs((up - down) / 2e-3 - slope)[slope > 0.1] / slope[slope > 0.1])
+        < 0.01
+    )
+
+
+def test_no_rank_is_promoted_implicitly(method):
+    with jax.numpy_rank_promotion("raise"):
+        detector = jaxuq.fit(TRAIN, LABELS, method)
+        assert jaxuq.score(detector, TEST).dtype == jnp.float32
+
+
+@pytest.mark.parametrize("size", [1, 7, 4096])
+def test_batches_give_the_same_detector(method, size):
+    order = np.argsort(LABELS)[:: 1 if size > 1 else 5]  # Most batches lack a class.
+    starts = range(0, len(order), size)
+    batches = [
+        (TRAIN[order[i : i + size]], LABELS[order[i : i + size]]) for i in starts
+    ]
+    rows = np.sort(order)
+    whole = jaxuq.fit(TRAIN[rows], LABELS[rows], method)
+    scores = (jaxuq.score(d, TEST) for d in (jaxuq.fit_batches(batches, method), whole))
+    np.testing.assert_allclose(*scores, atol=1e-3)
+
+
+def test_a_dead_unit_that_wakes_gains_no_trust(method):
+    train, asleep = copied(TRAIN), copied(TEST)
+    train.layers["a"][:, 2] = asleep.layers["a"][:, 2] = 0
+    awake = copied(asleep)
+    awake.layers["a"][:, 2] = 5
+    detector = jaxuq.fit(train, LABELS, method)
+    before, after = (jaxuq.score(detector, x, raw=True) for x in (asleep, awake))
+    assert np.isfinite(after).all()
+    if isinstance(method, jaxuq.MaxSoftmax):
+        np.testing.assert_array_equal(after, before)
+    else:
+        assert (after < before).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_half_precision_near_300(method, dtype):
+    train, test = (
+        jax.tree.map(lambda x: (8 * x + 300).astype(dtype), r) for r in (TRAIN, TEST)
+    )
+    wide_train, wide_test = jax.tree.map(lambda x: x.astype(np.float32), (train, test))
+    found = jaxuq.score(jaxuq.fit(train, LABELS, method), test)
+    expected = jaxuq.score(jaxuq.fit(wide_train, LABELS, method), wide_test)
+    assert found.dtype == jnp.float32
+    np.testing.assert_allclose(found, expected, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_row_that_is_not_finite(method, detector, value):
+    train = copied(TRAIN)
+    train.layers["b"][4100, 3] = value
+    with pytest.raises(ValueError, match=r"Layer 'b' .* row 4100"):
+        jaxuq.fit_batches(
+            [(train[:4000], LABELS[:4000]), (train[4000:], LABELS[4000:])], method
+        )
+
+    test = copied(TEST)
+    test.layers["a"][5, 0] = test.logits[9, 1] = value
+    sound = ~np.isin(np.arange(200), [5, 9])
+    for guard in (detector, jaxuq.calibrate(detector, TEST)):
+        np.testing.assert_array_equal(
+            jaxuq.accept(guard, test), jaxuq.accept(guard, TEST) & sound
+        )
+    np.testing.assert_allclose(
+        jaxuq.score(detector, test), jaxuq.score(detector, TEST) * sound, atol=1e-6
+    )
+    raw = np.asarray(jaxuq.score(detector, test, raw=True))
+    assert -np.inf < raw[~sound].max() < raw[sound].min()
+    with pytest.raises(ValueError, match=r"Layer 'a' .* row 5"):
+        jaxuq.calibrate(detector, test)
+
+
+def test_layers_are_matched_by_name(detector):
+    a, b = TEST.layers.values()
+
+    def score(**layers):
+        return jaxuq.score(detector, jaxuq.Activations(layers, TEST.logits))
+
+    np.testing.assert_array_equal(score(b=b, spare=a, a=a), score(a=a, b=b))
+    with pytest.raises(ValueError, match="Layer 'b' is missing"):
+        score(a=a)
+    with pytest.raises(ValueError, match=r"Layer 'b' is missing.*\['a', 'c'\]"):
+        score(a=a, c=b)
+    with pytest.raises(ValueError, match=r"Layer 'b' has width 6.*width 10"):
+        score(a=a, b=a)
+    with pytest.raises(ValueError, match=r"Layer 'b' has shape \(3, 10\)"):
+        score(a=a, b=b[:3])
+    with pytest.raises(ValueError, match="2 classes"):
+        jaxuq.score(detector, jaxuq.Activations(TEST.layers, TEST.logits[:, :2]))
+
+
+@pytest.mark.parametrize(
+    "form", [np.eye(3)[LABELS], LABELS[:, None], jnp.asarray(LABELS), LABELS.tolist()]
+)
+def test_forms_of_labels(method, detector, form):
+    chex.assert_trees_all_equal(jaxuq.fit(TRAIN, form, method), detector)
+
+
+@pytest.mark.parametrize("value", [3, -1, 1.5, np.nan])
+def test_a_label_out_of_range_is_named(method, value):
+    labels = np.where(np.arange(len(LABELS)) == 17, value, LABELS)
+    with pytest.raises(ValueError, match=f"Row 17 has the label {value}"):
+        jaxuq.fit(TRAIN, labels, method)
+
+
+def test_no_rows_give_an_empty_result(detector):
+    assert jaxuq.score(detector, TEST[:0]).shape == (0,)
+    assert jaxuq.accept(detector, TEST[:0]).dtype == bool
+    assert jaxuq.p_value(jaxuq.calibrate(detector, TEST), TEST[:0]).shape == (0,)
+
+
+def test_a_rows_score_does_not_depend_on_its_batch(detector):
+    alone = jaxuq.score(detector, TEST[3:4], raw=True)
+    np.testing.assert_allclose(
+        alone, jaxuq.score(detector, TEST, raw=True)[3:4], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_saving_keeps_everything(detector, per_class, tmp_path):
+    calibrated = jaxuq.calibrate(detector, TEST, keep=0.9, per_class=per_class)
+    for original in (detector, calibrated):
+        jaxuq.save(original, tmp_path / "guard")
+        loaded = jaxuq.load(tmp_path / "guard")
+        assert jax.tree.structure(loaded) == jax.tree.structure(original)
+        chex.assert_trees_all_equal(loaded, original)
+
+
+def test_a_guard_runs_the_model_once_and_exports_for_any_batch(detector):
+    calls = []
+
+    def forward(x):
+        calls.append(x)
+        return jaxuq.Activations({"a": x[:, :6], "b": x[:, 6:16]}, x[:, 16:])
+
+    calibrated = jaxuq.calibrate(detector, TEST)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 19"), jnp.float32)
+    exported = jax.export.export(jax.jit(jaxuq.guard(forward, calibrated)))(shape)
+    assert len(calls) == 1
+    test, _ = blobs(seed=4)
+    verdict = jax.export.deserialize(exported.serialize()).call(
+        np.hstack(jax.tree.leaves(test))
+    )
+    np.testing.assert_array_equal(verdict.prediction, test.logits.argmax(1))
+    np.testing.assert_allclose(verdict.score, jaxuq.score(detector, test), atol=1e-4)
+    np.testing.assert_array_equal(verdict.accepted, jaxuq.accept(calibrated, test))

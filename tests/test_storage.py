@@ -1,0 +1,104 @@
+import hashlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from support import METHODS, blobs
+
+import jaxuq
+
+DATA = Path(__file__).parent / "data"
+STORED = DATA / "v1_latent.safetensors"
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_files_of_version_1_still_open(name):
+    """These files were written once, by the first release. Never write them again."""
+    rows = safetensors.numpy.load_file(DATA / "v1_rows.safetensors")
+    test = jaxuq.Activations({"a": rows["a"], "b": rows["b"]}, rows["logits"])
+    detector = jaxuq.load(DATA / f"v1_{name}.safetensors")
+    np.testing.assert_allclose(
+        jaxuq.score(detector, test), rows[f"{name}/score"], atol=1e-4
+    )
+    np.testing.assert_array_equal(jaxuq.accept(detector, test), rows[f"{name}/accept"])
+
+
+def test_a_fresh_process_gives_the_same_scores(tmp_path):
+    rows, labels = blobs(600)
+    rows = jaxuq.Activations({"block/0 é": rows.layers["a"]}, rows.logits)
+    detector = jaxuq.fit(rows, labels)
+    jaxuq.save(detector, tmp_path / "new" / "guard")
+    np.savez(tmp_path / "rows.npz", x=rows.layers["block/0 é"], logits=rows.logits)
+    code = """if True:
+        import jaxuq, numpy as np
+        detector, rows = jaxuq.load("new/guard"), np.load("rows.npz")
+        rows = jaxuq.Activations(dict.fromkeys(detector.layers, rows["x"]), rows["logits"])
+        np.save("scores.npy", jaxuq.score(detector, rows))
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "scores.npy"), jaxuq.score(detector, rows)
+    )
+
+
+@pytest.mark.parametrize("length", [0, 5, 100, -1])
+def test_a_cut_off_file(tmp_path, length):
+    (tmp_path / "cut").write_bytes(STORED.read_bytes()[:length])
+    with pytest.raises(ValueError, match="cut off"):
+        jaxuq.load(tmp_path / "cut")
+
+
+def test_a_flipped_bit(tmp_path):
+    data = bytearray(STORED.read_bytes())
+    data[-20] ^= 1
+    (tmp_path / "flipped").write_bytes(data)
+    with pytest.raises(ValueError, match=r"damaged.*checksum"):
+        jaxuq.load(tmp_path / "flipped")
+
+
+def test_foreign_files(tmp_path):
+    with pytest.raises(ValueError, match="not a jaxuq detector"):
+        jaxuq.load(DATA / "v1_rows.safetensors")
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        jaxuq.load(__file__)
+    with pytest.raises(ValueError, match="is a folder"):
+        jaxuq.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("version", "changes", "message"),
+    [
+        ("2", {}, "newer jaxuq.*format version 2"),
+        ("1", {"method": "future"}, "newer jaxuq.*method 'future'"),
+        ("1", {"settings": {"rank": 4}}, "newer jaxuq.*setting 'rank'"),
+        ("1", {"classes": 4}, "damaged.*state/counts"),
+    ],
+)
+def test_files_written_from_the_documented_format(tmp_path, version, changes, message):
+    with safetensors.safe_open(STORED, "numpy") as stored:
+        metadata, tensors = stored.metadata(), stored.get_tensors()
+    described = json.dumps(json.loads(metadata["detector"]) | changes)
+    content = described.encode() + b"".join(
+        tensors[k].tobytes() for k in sorted(tensors)
+    )
+    metadata |= {"format_version": version, "detector": described}
+    metadata["sha256"] = hashlib.sha256(content).hexdigest()
+    safetensors.numpy.save_file(tensors, tmp_path / "edited", metadata)
+    with pytest.raises(ValueError, match=message):
+        jaxuq.load(tmp_path / "edited")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    (tmp_path / "guard").write_text("old")
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        jaxuq.save(jaxuq.load(STORED), tmp_path / "guard")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
