@@ -35,7 +35,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         if kind == ".safetensors":
             return safetensors.numpy.load_file(path)
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as stored:
+        with path.open("rb") as file:
+            stored = np.lib.npyio.NpzFile(file, allow_pickle=False)
             return {k: x for k, x in stored.items() if isinstance(x, np.ndarray)}
     except _DAMAGE as error:
         raise InputError(

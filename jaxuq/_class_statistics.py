@@ -17,7 +17,7 @@ from jaxuq._types import InputError
 
 LayerMoments = dict[str, _moments.Moments]
 
-_CLASS_BLOCK = 512
+_CLASS_BLOCK = 1024
 _SHARED_BLOCK = 2048
 
 
@@ -105,7 +105,7 @@ def fit_gaussians(
             for device, moments in partial.pop(index, {None: empty()}).items()
         ]
         moments = stream.merge_processes(_merge, functools.reduce(_merge, local))
-        counts.append(moments[widths[0][0]].count)
+        counts.append(moments[widths[0][0]].counts)
         for name, layer in moments.items():
             parts[name].append(_gaussians.estimate(layer, ridge))
     gaussians = {name: _gaussians.concatenate(parts.pop(name)) for name, _ in widths}
@@ -124,12 +124,11 @@ def _is_factored(gaussians: Gaussians) -> jax.Array:
 
 
 @jax.jit
-def closeness(
+def _closeness(
     gaussians: dict[str, Gaussians], layers: Mapping[str, jax.Array], label: jax.Array
 ) -> dict[str, jax.Array]:
-    """Each layer's log-density under class `label`, less its value at the mean."""
     return {
-        name: -_gaussians.squared_distance(layer, layers[name], label) / 2
+        name: _gaussians.closeness(layer, layers[name], label)
         for name, layer in gaussians.items()
     }
 
@@ -151,7 +150,7 @@ def fit_quantiles(
     running: collections.deque[Any] = collections.deque()
     for block in _blocks(stream, shared):
         label = block.labels if shared else np.int32(block.group)
-        values = closeness(on_device(block.device), block.layers, label)
+        values = _closeness(on_device(block.device), block.layers, label)
         running.append((block.labels, values))
         if len(running) > stream.devices:  # The next block fills while these run.
             record(*running.popleft())

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+import jax
+
 from jaxuq._detector import Detector
 from jaxuq._methods import LatentGaussian, Method
 from jaxuq._stream import Batches, Stream
@@ -64,4 +66,5 @@ def _chosen(method: Method | None) -> Method:
 
 def _fit(batches: Callable[[], Batches], method: Method) -> Detector:
     stream = Stream(batches)
-    return Detector(method, stream.signature, method._fit(stream))
+    with jax.set_mesh(None):  # Each device works alone; `stream` recalls the mesh.
+        return Detector(method, stream.signature, method._fit(stream))

@@ -1,5 +1,6 @@
 """A Gaussian for each class of one layer."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxuq import _linalg, _moments
+from jaxuq._blocks import map_by_class
 
 
 class Gaussians(NamedTuple):
@@ -40,16 +42,28 @@ def concatenate(parts: Sequence[Gaussians]) -> Gaussians:
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
 
-def squared_distance(
-    gaussians: Gaussians, rows: jax.Array, label: jax.Array
-) -> jax.Array:
-    """The squared Mahalanobis distance of `rows`, `[n, width]`, from class `label`.
+def closeness(gaussians: Gaussians, rows: jax.Array, label: jax.Array) -> jax.Array:
+    """The log-density of `rows`, `[n, width]`, under class `label`, less its peak.
 
     `label` is a scalar or, only where the covariance is shared, one for each row.
+    Values that are not finite count as zero, which keeps gradients finite: callers must
+    flag their rows. It is done here because here it costs no pass over the memory.
     """
+    rows = jnp.where(jnp.isfinite(rows), rows, 0)
     mean, remainder = (jnp.atleast_2d(x[label]) for x in gaussians[:2])
     index = label if len(gaussians.whitener) > 1 else jnp.int32(0)
-    return _linalg.squared_norms(rows - mean - remainder, gaussians.whitener, index)
+    return (
+        -_linalg.squared_norms(rows - mean - remainder, gaussians.whitener, index) / 2
+    )
+
+
+def own_closeness(gaussians: Gaussians, rows: jax.Array, label: jax.Array) -> jax.Array:
+    """Each row's `closeness` to its own class. A lone row needs no leading axis."""
+    if len(gaussians.whitener) == 1:
+        found = closeness(gaussians, jnp.atleast_2d(rows), jnp.atleast_1d(label))
+        return found.reshape(label.shape)
+    measure = functools.partial(closeness, gaussians)
+    return map_by_class(measure, rows, label, len(gaussians.mean))
 
 
 def log_density(gaussians: Gaussians, rows: jax.Array) -> jax.Array:
@@ -58,9 +72,9 @@ def log_density(gaussians: Gaussians, rows: jax.Array) -> jax.Array:
     diagonals = jnp.diagonal(gaussians.whitener, axis1=1, axis2=2)
     peak = jnp.log(diagonals).sum(1) - width / 2 * math.log(2 * math.pi)
     # Vmapped a few classes at a time, which bounds the centred copies of `rows`.
-    distances = jax.lax.map(
-        lambda k: squared_distance(gaussians, rows, k),
+    below = jax.lax.map(
+        lambda k: closeness(gaussians, rows, k),
         jnp.arange(classes),
         batch_size=min(classes, 2),
     )
-    return peak[None, :] - distances.T / 2
+    return peak[None, :] + below.T

@@ -1,7 +1,8 @@
 """Symmetric and triangular products that skip the half they do not need.
 
-XLA has neither, so both are cut into panels of ordinary products. Every product asks
-for full float32: a GPU's default is too coarse for a matrix that will be factored.
+XLA has neither, so both are cut into panels of ordinary products. Narrower panels skip
+more, but each then runs less efficiently. Every product asks for full float32: a GPU's
+default is too coarse for a matrix that will be factored.
 """
 
 import itertools
@@ -10,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+# A symmetric matrix, as bands of columns that each run from the diagonal downwards.
+Symmetric = tuple[jax.Array, ...]
+
 _PANEL = 128
-_MOST_PANELS = 8
 
 
-def _panels(width: int) -> list[tuple[int, int]]:
-    step = max(_PANEL, -(-width // _MOST_PANELS))
+def _panels(width: int, most: int) -> list[tuple[int, int]]:
+    step = max(_PANEL, -(-width // most))
     return list(itertools.pairwise([*range(0, width, step), width]))
 
 
@@ -23,26 +26,36 @@ def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.dot(a, b, precision="highest")
 
 
-def add_gram(total: jax.Array, rows: jax.Array) -> jax.Array:
-    """`total + rowsᵀ rows`. Only the lower triangle of the result is meaningful."""
-    columns = rows.T
-    for start, stop in _panels(rows.shape[1]):
-        panel = _dot(columns[start:], rows[:, start:stop])
-        total = total.at[start:, start:stop].set(total[start:, start:stop] + panel)
-    return total
+def gram(rows: jax.Array) -> Symmetric:
+    """`rowsᵀ rows`."""
+    panels = _panels(rows.shape[1], most=4)
+    return tuple(_dot(rows[:, start:].T, rows[:, start:stop]) for start, stop in panels)
+
+
+def lower(matrix: Symmetric) -> jax.Array:
+    """A square array whose lower triangle is that of `matrix`."""
+    width = len(matrix[0])
+    return jnp.hstack([jnp.pad(x, ((width - len(x), 0), (0, 0))) for x in matrix])
 
 
 def whitener(covariance: jax.Array) -> jax.Array:
     """The upper triangular `W` with `W Wᵀ = covariance⁻¹`, from the lower triangle."""
     factor = jax.lax.linalg.cholesky(covariance, symmetrize_input=False)
-    identity = jnp.eye(len(factor), dtype=factor.dtype)
-    return solve_triangular(factor, identity, lower=True).T
+    width = len(factor)
+
+    def band(start: int, stop: int) -> jax.Array:
+        identity = jnp.eye(width - start, stop - start, dtype=factor.dtype)
+        return solve_triangular(factor[start:, start:], identity, lower=True)
+
+    return lower(tuple(band(*panel) for panel in _panels(width, most=4))).T
 
 
 def squared_norms(rows: jax.Array, uppers: jax.Array, index: jax.Array) -> jax.Array:
     """`‖row U‖²` for each of the `rows`, with `U = uppers[index]` upper triangular."""
-    total = jnp.zeros(rows.shape[:1], rows.dtype)
-    for start, stop in _panels(rows.shape[1]):
+    count, width = rows.shape
+    in_cache = not jax.export.is_symbolic_dim(count) and count <= 512
+    total = jnp.zeros(count, rows.dtype)
+    for start, stop in _panels(width, most=8 if in_cache else 4):
         corner = (index, jnp.zeros_like(index), jnp.full_like(index, start))
         panel = jax.lax.dynamic_slice(uppers, corner, (1, stop, stop - start))[0]
         total += jnp.square(_dot(rows[:, :stop], panel)).sum(1)

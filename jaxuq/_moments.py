@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxuq._linalg import add_gram
+from jaxuq import _linalg
 
 
 class Moments(NamedTuple):
@@ -16,10 +16,10 @@ class Moments(NamedTuple):
     constant unit has a variance of exactly zero.
     """
 
-    count: jax.Array  # type: ignore[assignment]  # [groups]
+    counts: jax.Array  # [groups]
     origin: jax.Array  # [groups, width]
     offset: jax.Array  # [groups, width]
-    scatter: jax.Array  # [width, width], lower triangle
+    scatter: _linalg.Symmetric
 
 
 class Estimate(NamedTuple):
@@ -36,7 +36,7 @@ def init(groups: int, width: int) -> Moments:
         jnp.zeros(groups, jnp.int32),
         jnp.zeros((groups, width), jnp.float32),
         jnp.zeros((groups, width), jnp.float32),
-        jnp.zeros((width, width), jnp.float32),
+        _linalg.gram(jnp.zeros((0, width), jnp.float32)),
     )
 
 
@@ -46,7 +46,7 @@ def _column(counts: jax.Array) -> jax.Array:
 
 def update(moments: Moments, rows: jax.Array, group: jax.Array) -> Moments:
     """Adds `rows`, `[n, width]`, each to its `group`. Rows of group -1 are padding."""
-    groups = len(moments.count)
+    groups = len(moments.counts)
     real = (group >= 0)[:, None]
 
     def sum_by_group(x: jax.Array) -> jax.Array:
@@ -59,30 +59,32 @@ def update(moments: Moments, rows: jax.Array, group: jax.Array) -> Moments:
 
     added = sum_by_group(real.astype(jnp.int32))[:, 0]
     first = jax.ops.segment_min(jnp.arange(len(group)), group, groups)
-    unseen = ((moments.count == 0) & (added > 0))[:, None]
+    unseen = ((moments.counts == 0) & (added > 0))[:, None]
     origin = jnp.where(unseen, rows.at[first].get(mode="clip"), moments.origin)
     rows = rows - of_row(origin)
     mean = sum_by_group(rows) / _column(jnp.maximum(added, 1))
 
-    count = moments.count + added
+    count = moments.counts + added
     share = _column(added) / _column(jnp.maximum(count, 1))
-    rest = _column(moments.count) / _column(jnp.maximum(count, 1))
+    rest = _column(moments.counts) / _column(jnp.maximum(count, 1))
     step = mean - moments.offset
     # Centred rows sum to zero, so shifting them by √rest · step adds the scatter
     # between the old and the new mean without a second product.
     shifted = jnp.where(real, rows - of_row(mean - jnp.sqrt(rest) * step), 0)
-    scatter = add_gram(moments.scatter, shifted)
+    scatter = jax.tree.map(jnp.add, moments.scatter, _linalg.gram(shifted))
     return Moments(count, origin, moments.offset + share * step, scatter)
 
 
 def merge(a: Moments, b: Moments) -> Moments:
     """The moments of the rows of both."""
-    count = a.count + b.count
-    share = _column(b.count) / _column(jnp.maximum(count, 1))
-    origin = jnp.where(_column(a.count) > 0, a.origin, b.origin)
+    count = a.counts + b.counts
+    share = _column(b.counts) / _column(jnp.maximum(count, 1))
+    origin = jnp.where(_column(a.counts) > 0, a.origin, b.origin)
     step = (b.origin - origin) + (b.offset - a.offset)
-    between = jnp.sqrt(_column(a.count) * share) * step
-    scatter = add_gram(a.scatter + b.scatter, between)
+    between = jnp.sqrt(_column(a.counts) * share) * step
+    scatter = jax.tree.map(
+        lambda x, y, z: x + y + z, a.scatter, b.scatter, _linalg.gram(between)
+    )
     return Moments(count, origin, a.offset + share * step, scatter)
 
 
@@ -90,5 +92,5 @@ def finalize(moments: Moments) -> Estimate:
     """The means and the maximum-likelihood covariance."""
     mean = moments.origin + moments.offset
     remainder = (moments.origin - mean) + moments.offset
-    rows = jnp.maximum(moments.count.sum(), 1).astype(jnp.float32)
-    return Estimate(mean, remainder, moments.scatter / rows)
+    rows = jnp.maximum(moments.counts.sum(), 1).astype(jnp.float32)
+    return Estimate(mean, remainder, _linalg.lower(moments.scatter) / rows)

@@ -85,7 +85,8 @@ def mc_dropout(
 
     rows = len(jax.tree.leaves(inputs)[0])
     at_once = max(1, min(rows, _MOST_AT_ONCE) // passes)
-    return Votes(*jax.lax.map(tally, inputs, batch_size=at_once), jnp.int32(passes))
+    counts, probabilities = jax.lax.map(tally, inputs, batch_size=at_once)
+    return Votes(counts, probabilities, jnp.int32(passes))
 
 
 def ensemble(

@@ -1,6 +1,5 @@
 """Scores and decisions. All of it works under `jit`, `vmap` and `grad`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,11 +39,11 @@ class Judgement(NamedTuple):
 def _judge_rows(detector: Detector, rows: Activations) -> Judgement:
     method, calibration = detector.method, detector._calibration
     rows = jax.tree.map(lambda x: x.astype(jnp.float32), rows)
-    finite = [jnp.isfinite(x).all(-1) for x in jax.tree.leaves(rows)]
-    sound = functools.reduce(jnp.logical_and, finite)
+    # A sum is finite only if its terms are, and is several times quicker to test.
+    sound = jnp.isfinite(sum(x.sum(-1) for x in jax.tree.leaves(rows)))
     prediction = rows.logits.argmax(-1)
-    rows = jax.tree.map(lambda x: jnp.where(sound[..., None], x, 0), rows)
-    evidence = method._evaluate(detector._state, rows)
+    logits = jnp.where(sound[..., None], rows.logits, 0)
+    evidence = method._evaluate(detector._state, Activations(rows.layers, logits))
     sound &= jnp.isfinite(evidence.raw.total)
 
     def floored(trust: Trust, lowest: float) -> Trust:
@@ -164,8 +163,10 @@ def log_density(detector: Detector, activations: Activations) -> dict[str, jax.A
 
 @jax.jit
 def _log_density(gaussians: _gaussians.Gaussians, x: jax.Array) -> jax.Array:
-    every = _gaussians.log_density(gaussians, jnp.atleast_2d(x).astype(jnp.float32))
-    every = jnp.where(jnp.isnan(every), -jnp.inf, every)
+    rows = jnp.atleast_2d(x).astype(jnp.float32)
+    every = _gaussians.log_density(gaussians, rows)
+    sound = jnp.isfinite(rows).all(1, keepdims=True) & ~jnp.isnan(every)
+    every = jnp.where(sound, every, -jnp.inf)
     return every.reshape(*x.shape[:-1], len(gaussians.mean))
 
 

@@ -29,9 +29,9 @@ def _row_sharding(tree: PyTree) -> NamedSharding | None:
 
 
 def spans_processes(tree: PyTree) -> bool:
-    """Whether other processes hold some of these rows."""
-    sharding = _row_sharding(tree)
-    return sharding is not None and not sharding.is_fully_addressable
+    """Whether other processes hold these arrays too, in part or whole."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return not all(array.is_fully_addressable for array in arrays)
 
 
 def local_device_count(tree: PyTree) -> int:
@@ -43,7 +43,8 @@ def local_device_count(tree: PyTree) -> int:
 def to_host(x: Array) -> np.ndarray:
     """The whole of `x` in NumPy, fetched from other processes where they hold it."""
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        return multihost_utils.process_allgather(x, tiled=True)
+        with jax.set_mesh(None):
+            return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
 
 
@@ -55,12 +56,14 @@ def local_shards(tree: T) -> Iterator[tuple[Any, int, T]]:
     """
     sharding = _row_sharding(tree)
     if sharding is None:
-        yield None, 0, jax.tree.map(to_host, tree)
+        whole = jax.tree.map(to_host, tree)
+        if jax.process_index() == 0 or not spans_processes(tree):
+            yield None, 0, whole
         return
     leaves, structure = jax.tree.flatten(jax.device_put(tree, sharding))
     for shards in zip(*(leaf.addressable_shards for leaf in leaves), strict=True):
         if shards[0].replica_id == 0:
-            rows = structure.unflatten(np.asarray(shard.data) for shard in shards)
+            rows = jax.tree.unflatten(structure, [np.asarray(s.data) for s in shards])
             yield shards[0].device, shards[0].index[0].start or 0, rows
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -68,7 +69,7 @@ def load(path: str | os.PathLike[str]) -> Detector:
     Raises:
       ValueError: If the file is cut off, damaged, foreign or from a newer jaxuq.
     """
-    if os.path.isdir(path):  # noqa: PTH112
+    if Path(path).is_dir():
         raise InputError(f"{path} is a folder. Name the file that jaxuq.save wrote.")
     try:
         with safetensors.safe_open(path, "numpy") as stored:
@@ -141,4 +142,4 @@ def _fill(skeleton: Detector, tensors: Mapping[str, np.ndarray]) -> Detector:
         if found.dtype != expected.dtype or any(e not in (-1, f) for e, f in sizes):
             raise ValueError(f"{name} is {found.dtype}{list(found.shape)}")
         leaves.append(jnp.asarray(found))
-    return jax.tree.structure(skeleton).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(skeleton), leaves)

@@ -1,6 +1,7 @@
 """Training rows, checked and dealt into blocks of one shape."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,7 +26,7 @@ class Rows(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A fixed number of rows from one group and device. Padding has the label -1."""
+    """Rows of one group and device. Padding has the label -1, and any values."""
 
     layers: Mapping[str, np.ndarray]
     labels: np.ndarray
@@ -42,8 +43,8 @@ class Stream:
     """
 
     def __init__(self, batches: Callable[[], Batches]) -> None:
-        self._batches = batches
-        rest = iter(batches())
+        self._batches = functools.partial(_under_mesh, jax.sharding.get_mesh(), batches)
+        rest = self._batches()
         first = next(rest, None)
         if first is None:
             raise InputError("There are no batches to fit on. Pass at least one.")
@@ -59,6 +60,11 @@ class Stream:
         seen = 0
         for batch in batches:
             activations, labels = _pair(batch)
+            if _sharding.spans_processes(batch) != self._distributed:
+                raise InputError(
+                    "Some batches are global arrays and some belong to one process. "
+                    "Make them all global; a short one can be replicated."
+                )
             activations = _checks.conform(activations, self.signature)
             yield from self._checked(activations, labels, seen)
             seen += len(activations.logits)
@@ -90,7 +96,9 @@ class Stream:
     def _sliced(
         self, activations: Activations, labels: Array, device: Any, first: int
     ) -> Iterator[Rows]:
-        labels = _checks.class_indices(labels, *activations.logits.shape, first)
+        labels = _checks.class_indices(
+            labels, len(activations.logits), self.signature.classes, first
+        )
         for start in range(0, len(labels), _SLICE):
             part = slice(start, start + _SLICE)
             rows = jax.tree.map(_float32, activations[part])
@@ -128,10 +136,7 @@ class Stream:
         yield from waiting.values()
 
     def _empty_block(self, size: int, group: int, device: Any) -> Block:
-        layers = {
-            name: np.zeros((size, width), np.float32)
-            for name, width in self.signature.widths
-        }
+        layers = {name: _aligned(size, width) for name, width in self.signature.widths}
         return Block(layers, np.full(size, -1, np.int32), group, device)
 
 
@@ -148,12 +153,20 @@ def _copy_rows(rows: Rows, taken: np.ndarray, block: Block, start: int) -> None:
     target = slice(start, start + len(taken))
     block.labels[target] = rows.labels[taken]
     for name, layer in block.layers.items():
-        layer[target] = rows.activations.layers[name][taken]
+        # Any mode but "raise" writes straight to `out`. All indices are in range.
+        np.take(rows.activations.layers[name], taken, 0, layer[target], mode="clip")
+
+
+def _aligned(rows: int, width: int) -> np.ndarray:
+    """Unset float32s on a 64-byte boundary, which JAX on a CPU reads without a copy."""
+    spare = np.empty(rows * width + 16, np.float32)
+    start = -spare.ctypes.data % 64 // 4
+    return spare[start : start + rows * width].reshape(rows, width)
 
 
 def _float32(x: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):  # `check_finite` names the row.
-        return x.astype(np.float32, copy=False)
+        return np.ascontiguousarray(x, np.float32)
 
 
 def _pair(batch: Any) -> tuple[Activations, Array]:
@@ -163,6 +176,21 @@ def _pair(batch: Any) -> tuple[Activations, Array]:
             f"{type(batch).__name__}. For a single pair, use jaxuq.fit."
         )
     return batch[0], batch[1]
+
+
+def _under_mesh(
+    mesh: jax.sharding.Mesh, batches: Callable[[], Batches]
+) -> Iterator[Any]:
+    """Runs the user's code for each batch under the mesh that they had set."""
+    with jax.set_mesh(mesh):
+        source = iter(batches())
+    while True:
+        with jax.set_mesh(mesh):
+            try:
+                batch = next(source)
+            except StopIteration:
+                return
+        yield batch
 
 
 def _prepend(first: T, rest: Iterator[T]) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""The count of devices is fixed when JAX starts, so these run in their own processes."""
+"""JAX fixes its count of devices as it starts, so these run in new processes."""
 
 import contextlib
 import os

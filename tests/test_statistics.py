@@ -51,7 +51,7 @@ def test_a_sketch_stays_small_and_close_to_numpy(rows, rank_error):
 def test_every_row_meets_its_own_class(rows, classes):
     mapped = jax.jit(
         lambda x, label: _blocks.map_by_class(
-            lambda x, k: 1000 * k + x, x, label, classes
+            lambda x, k: 1000 * k + x[:, 0], x, label, classes
         )
     )
     for seed in range(20):
@@ -59,5 +59,6 @@ def test_every_row_meets_its_own_class(rows, classes):
         shares = random.dirichlet(np.full(classes, 10.0 ** (seed % 4 - 2)))
         label = random.choice(classes, rows, p=shares)
         np.testing.assert_array_equal(
-            mapped(np.arange(rows), label), 1000 * label + np.arange(rows)
+            mapped(np.arange(rows)[:, None].repeat(600, 1), label),
+            1000 * label + np.arange(rows),
         )

@@ -37,7 +37,8 @@ def test_a_fresh_process_gives_the_same_scores(tmp_path):
     code = """if True:
         import jaxuq, numpy as np
         detector, rows = jaxuq.load("new/guard"), np.load("rows.npz")
-        rows = jaxuq.Activations(dict.fromkeys(detector.layers, rows["x"]), rows["logits"])
+        layers = dict.fromkeys(detector.layers, rows["x"])
+        rows = jaxuq.Activations(layers, rows["logits"])
         np.save("scores.npy", jaxuq.score(detector, rows))
     """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

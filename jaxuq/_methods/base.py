@@ -47,7 +47,11 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def _evaluate(self, state: PyTree, activations: Activations) -> Evidence:
-        """Judges finite float32 rows, or one such row with no leading axis."""
+        """Judges float32 rows, or one row with no leading axis.
+
+        The logits are finite. A layer may not be: that row's result is thrown away, but
+        it must leave other rows, and all gradients, finite.
+        """
 
     def _rejected_classes(self, state: PyTree) -> list[int]:
         """The classes whose predictions are never accepted."""

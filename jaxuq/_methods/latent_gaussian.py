@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq import _class_statistics
-from jaxuq._blocks import map_by_class
 from jaxuq._checks import Signature
-from jaxuq._gaussians import Gaussians
+from jaxuq._gaussians import Gaussians, own_closeness
 from jaxuq._methods.base import Evidence, Method, Trust
 from jaxuq._quantiles import Quantiles, percentile
 from jaxuq._ramp import joint_position, smoothstep
@@ -165,21 +164,15 @@ class LatentGaussian(Method):
 
     def _evaluate(self, state: State, activations: Activations) -> Evidence:
         predicted = activations.logits.argmax(-1)
-        measure = functools.partial(_class_statistics.closeness, state.gaussians)
-        if self._shared:
-            rows = jax.tree.map(jnp.atleast_2d, activations.layers)
-            closeness = measure(rows, jnp.atleast_1d(predicted))
-        else:
-            classes = len(state.counts)
-            closeness = map_by_class(measure, activations.layers, predicted, classes)
-
         positions = {}
         for name, quantiles in state.quantiles.items():
+            rows = jnp.asarray(activations.layers[name])
+            closeness = own_closeness(state.gaussians[name], rows, predicted)
             low = percentile(quantiles, self.alpha)[predicted]
             high = percentile(quantiles, self.beta)[predicted]
             # Where the percentiles coincide, the ramp becomes a step just below them.
             span = jnp.maximum(high - low, 1e-6 * (1 - high))
-            positions[name] = 1 + (closeness[name].reshape(low.shape) - high) / span
+            positions[name] = 1 + (closeness - high) / span
 
         factors = {name: smoothstep(t) for name, t in positions.items()}
         confidence = functools.reduce(jnp.multiply, factors.values())

@@ -59,14 +59,18 @@ def compare(method, mesh, spec):
 line = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
 for method in METHODS.values():
     compare(method, line, ("rows",))
-compare(
-    METHODS["latent"], jax.make_mesh((4,), ("rows",), (AxisType.Explicit,)), ("rows",)
+for kind in (AxisType.Auto, AxisType.Explicit):
+    grid = jax.make_mesh((2, 2), ("rows", "units"), (kind, kind))
+    with jax.set_mesh(grid):
+        compare(METHODS["latent"], grid, ("rows", "units"))
+
+# A last batch that cannot be split evenly is replicated, and must count once.
+parts = [(slice(0, 1196), ("rows",)), (slice(1196, None), ())]
+batches = [shard((train[rows], labels[rows]), line, spec) for rows, spec in parts]
+streamed, whole = jaxuq.fit_batches(batches), jaxuq.fit(train, labels)
+np.testing.assert_allclose(
+    jaxuq.score(streamed, test), jaxuq.score(whole, test), atol=1e-3
 )
-if not sys.argv[1:]:
-    for kind in (AxisType.Auto, AxisType.Explicit):
-        grid = jax.make_mesh((2, 2), ("rows", "units"), (kind, kind))
-        with jax.set_mesh(grid):
-            compare(METHODS["latent"], grid, ("rows", "units"))
 
 broken = copied(train)
 broken.layers["a"][1000, 0] = np.nan

@@ -1,0 +1,78 @@
+"""Peak memory and time of `fit_batches` as the rows grow tenfold.
+
+Run `python benchmarks/scale.py` on an idle Linux or macOS machine. Each fit has a
+process of its own. Its time includes compilation, and leaves out making the rows.
+"""
+
+import concurrent.futures
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxuq
+
+BATCH = 4096
+
+
+class Case(NamedTuple):
+    covariance: Literal["full", "shared"]
+    classes: int
+    width: int
+    rows: int
+
+
+def batches(case: Case) -> Iterator[tuple[jaxuq.Activations, np.ndarray]]:
+    """Fresh uniform noise about a mean for each class, the same on every pass."""
+    random = np.random.default_rng(0)
+    means = random.random((case.classes, case.width), np.float32)
+    one_hot = np.eye(case.classes, dtype=np.float32)
+    for start in range(0, case.rows, BATCH):
+        labels = random.integers(case.classes, size=min(BATCH, case.rows - start))
+        rows = random.random((len(labels), case.width), np.float32)
+        rows += means[labels]
+        yield jaxuq.Activations({"features": rows}, one_hot[labels]), labels
+
+
+def measure(case: Case) -> tuple[float, float, float]:
+    """Seconds, peak gigabytes, and the median score of training rows as a check."""
+    making = 0.0
+
+    def stream() -> Iterator[tuple[jaxuq.Activations, np.ndarray]]:
+        nonlocal making
+        began = time.perf_counter()
+        for batch in batches(case):
+            making += time.perf_counter() - began
+            yield batch
+            began = time.perf_counter()
+
+    began = time.perf_counter()
+    method = jaxuq.LatentGaussian(alpha=3, beta=50, covariance=case.covariance)
+    detector = jax.block_until_ready(jaxuq.fit_batches(stream, method))
+    seconds = time.perf_counter() - began - making
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    gigabytes = peak / 1e9 * (1 if sys.platform == "darwin" else 1024)
+    raw = jaxuq.score(detector, next(batches(case))[0], raw=True)
+    return seconds, gigabytes, float(np.median(raw))
+
+
+def run(case: Case) -> tuple[float, float]:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        seconds, gigabytes, median = pool.submit(measure, case).result()
+    # With beta at 50, the median training row has a raw score of 1.
+    np.testing.assert_allclose(median, 1, atol=0.1)
+    print(f"{case}: {seconds:.1f} s, {gigabytes:.2f} GB", flush=True)
+    return seconds, gigabytes
+
+
+if __name__ == "__main__":
+    for large in (Case("full", 10, 512, 2_000_000), Case("shared", 1000, 2048, 10**6)):
+        few, many = run(large._replace(rows=large.rows // 10)), run(large)
+        time_ratio, memory_ratio = np.divide(many, few)
+        print(f"  rows x 10: time x {time_ratio:.1f}, memory x {memory_ratio:.2f}")

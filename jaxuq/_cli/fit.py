@@ -1,0 +1,99 @@
+"""`jaxuq fit`: a detector from saved activations."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import flags
+
+from jaxuq import _checks
+from jaxuq._calibration import calibrate
+from jaxuq._cli import options
+from jaxuq._detector import Detector
+from jaxuq._fitting import fit_batches
+from jaxuq._methods import METHODS, Method
+from jaxuq._offline import saved
+from jaxuq._storage import save
+from jaxuq._types import Activations, InputError
+
+ARGUMENTS = "TRAIN..."
+
+_LATENT = ("percentiles", "ridge", "covariance", "rare_classes")
+_CALIBRATION = ("keep", "per_class", "max_error", "confidence")
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("out", "detector.safetensors", "The file to write.", values)
+    flags.DEFINE_list("layers", None, "Arrays to use. By default, all.", values)
+    flags.DEFINE_enum("method", "latent", METHODS, " or ".join(METHODS) + ".", values)
+    flags.DEFINE_string("percentiles", None, "Alpha and beta, such as 3,50.", values)
+    flags.DEFINE_string("covariance", None, "full, or shared by all classes.", values)
+    flags.DEFINE_string("rare_classes", None, "error, or always reject them.", values)
+    flags.DEFINE_string("held_out", None, "A file of rows to calibrate on.", values)
+    flags.DEFINE_bool("per_class", False, "A threshold for each class.", values)
+    numbers = {
+        "ridge": "Added to the standardised covariance.",
+        "keep": "The share of familiar rows to accept: 0.95 unless --max_error is set.",
+        "max_error": "The error rate to allow among accepted rows. Needs labels.",
+        "confidence": "How sure --max_error must be: 0.95 unless set.",
+    }
+    for name, text in numbers.items():
+        flags.DEFINE_float(name, None, text, flag_values=values)
+
+
+def _given(values: flags.FlagValues, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: values[name].value for name in names if values[name].present}
+
+
+def _method(values: flags.FlagValues) -> Method:
+    settings = _given(values, _LATENT)
+    if settings and values.method != "latent":
+        raise InputError(f"--{next(iter(settings))} applies only to --method=latent.")
+    if settings.pop("percentiles", None) is not None:
+        pair, *others = options.percentiles(values.percentiles)
+        if others:
+            raise InputError("--percentiles takes one pair here, such as 3,50.")
+        settings["alpha"], settings["beta"] = pair
+    return METHODS[values.method](**settings)
+
+
+def _calibrated(
+    detector: Detector, held_out: saved.Saved, values: flags.FlagValues
+) -> Detector:
+    labels = None if values.max_error is None else held_out.known_labels()
+    with saved.blame(held_out.path):
+        return calibrate(
+            detector,
+            held_out.activations,
+            labels=labels,
+            **_given(values, _CALIBRATION),
+        )
+
+
+def run(values: flags.FlagValues, paths: list[str]) -> None:
+    method = _method(values)
+    if (asked := _given(values, _CALIBRATION)) and not values.held_out:
+        raise InputError(
+            f"--{next(iter(asked))} needs --held_out=FILE: rows kept out of training."
+        )
+    if values.held_out and any(Path(values.held_out).samefile(p) for p in paths):
+        raise InputError(
+            "--held_out is a training file. Give rows kept out of training."
+        )
+    out = options.output_file(values.out, [*paths, values.held_out])
+    layers = values.layers or list(saved.read(Path(paths[0])).activations.layers)
+    held_out = values.held_out and saved.read(Path(values.held_out), layers)
+
+    def batches() -> Iterator[tuple[Activations, np.ndarray]]:
+        for path in map(Path, paths):
+            rows = saved.read(path, layers)
+            with saved.blame(path):
+                _checks.check_finite(rows.activations)
+            yield rows.activations, rows.known_labels()
+
+    detector = fit_batches(batches, method)
+    if held_out:
+        detector = _calibrated(detector, held_out, values)
+    save(detector, out)
+    print(f"Wrote {out}: {detector}")

@@ -1,0 +1,87 @@
+"""Choosing a subcommand, parsing its flags, and turning faults into one message."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from jaxuq._types import InputError
+
+# Each names a module with `ARGUMENTS`, `define(values)` and `run(values, paths)`.
+COMMANDS = {
+    "fit": "Fit a detector to saved activations.",
+    "score": "Score saved activations into a CSV.",
+    "report": "Write an HTML report on saved activations.",
+    "holdout": "Train without a class, and compare methods at rejecting it.",
+    "paper": "Run that study over all of the paper's settings, resumably.",
+    "figures": "Draw the paper's table and figures from a results.csv.",
+    "rotation": "Study confidence on turned digits.",
+}
+_HELP = {"-h", "--help"}
+
+
+def _usage() -> str:
+    lines = (f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    return "\n".join(["usage: jaxuq COMMAND [--help] ...", "", *lines])
+
+
+def _help(name: str, arguments: str, values: flags.FlagValues) -> str:
+    lines = [
+        f"usage: jaxuq {name} {arguments}".rstrip() + " [flags]",
+        COMMANDS[name],
+        "",
+    ]
+    for flag in (values[key] for key in values):
+        plain = flag.default is None or flag.boolean
+        default = "" if plain else f" Default: {flag.default}."
+        lines += [f"  --{flag.name}", flags.text_wrap(flag.help + default, 80, " " * 6)]
+    return "\n".join(lines)
+
+
+def _run(name: str, argv: Sequence[str]) -> None:
+    if name not in COMMANDS:
+        raise InputError(f"There is no command {name!r}. Use {', '.join(COMMANDS)}.")
+    command = importlib.import_module(f"jaxuq._cli.{name}")
+    values = flags.FlagValues()
+    command.define(values)
+    if _HELP.intersection(argv):
+        print(_help(name, command.ARGUMENTS, values))
+        return
+    try:
+        _, *paths = values([name, *argv])
+    except flags.Error as error:
+        fault = str(error).rstrip(". ")
+        raise InputError(f"{fault}. See `jaxuq {name} --help`.") from error
+    wanted = len(command.ARGUMENTS.split())
+    if len(paths) < wanted or (len(paths) > wanted and "..." not in command.ARGUMENTS):
+        raise InputError(
+            f"`jaxuq {name}` takes {command.ARGUMENTS or 'only --flag=value'}, not "
+            f"{' '.join(paths) or 'nothing'}. See `jaxuq {name} --help`."
+        )
+    command.run(values, paths)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `jaxuq` with these arguments, and gives its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] in _HELP:
+        print(_usage())
+        return 0
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(argv[0], argv[1:])
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0

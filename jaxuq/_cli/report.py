@@ -1,0 +1,29 @@
+"""`jaxuq report`: an HTML page on saved activations."""
+
+from pathlib import Path
+
+from absl import flags
+
+from jaxuq._cli import options
+from jaxuq._files import atomic
+from jaxuq._offline import report, saved
+from jaxuq._storage import load
+
+ARGUMENTS = "DETECTOR ROWS"
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("out", "report.html", "The file to write.", values)
+    flags.DEFINE_string("novel", None, "A file of unfamiliar rows to compare.", values)
+    flags.DEFINE_integer("least", 25, "Least trusted rows to list.", 1, None, values)
+
+
+def run(values: flags.FlagValues, paths: list[str]) -> None:
+    out = options.output_file(values.out, [*paths, values.novel])
+    detector = load(paths[0])
+    rows = saved.read(Path(paths[1]), detector.layers)
+    novel = saved.read(Path(values.novel), detector.layers) if values.novel else None
+    page = report.render(detector, rows, novel, values.least)
+    with atomic(out) as scratch:
+        scratch.write_text(page, encoding="utf-8")
+    print(f"Wrote {out}")

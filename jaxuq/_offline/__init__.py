@@ -1,0 +1,1 @@
+"""Judging activations that another framework saved, for users who write no JAX."""

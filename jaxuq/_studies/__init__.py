@@ -1,0 +1,1 @@
+"""The experiments behind the docs' figures. Run them through the `jaxuq` command."""

@@ -1,0 +1,158 @@
+"""Every method of a study behind one interface: images in, decisions out."""
+
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxuq import _sampling
+from jaxuq._detector import Detector
+from jaxuq._fitting import fit
+from jaxuq._methods import METHODS, LatentGaussian
+from jaxuq._scoring import judge
+from jaxuq._studies.data import Split
+from jaxuq._studies.model import MLP, activations, logits
+from jaxuq._studies.networks import Member
+from jaxuq._studies.settings import Settings
+from jaxuq._types import PyTree
+
+T = TypeVar("T")
+
+VOTERS = ("mc_dropout", "ensemble")
+MEANS = tuple(f"{name}_mean" for name in VOTERS)
+NAMES = (*METHODS, *VOTERS, *MEANS)
+
+
+class Outcome(NamedTuple):
+    """One method's view of some images, `[n]` each, and the seconds that it took."""
+
+    prediction: np.ndarray
+    confidence: np.ndarray  # From 0 to 1.
+    raw: np.ndarray  # The same order, with as few ties as the method allows.
+    accepted: np.ndarray
+    seconds: float
+
+
+class Entry(NamedTuple):
+    """A method at one setting, and what it cost to get ready."""
+
+    method: str
+    alpha: float | None
+    beta: float | None
+    epochs: float
+    train_seconds: float
+    fit_seconds: float
+
+
+def members_needed(settings: Settings) -> int:
+    """One network serves every method but the ensemble, whose first member it is."""
+    wanted = any(name.startswith("ensemble") for name in settings.methods)
+    return settings.members if wanted else 1
+
+
+def fit_on(model: MLP, params: PyTree, train: Split, name: str) -> Detector:
+    """The method `name`, fitted to a network that may not have learnt every class."""
+    method = (
+        LatentGaussian(rare_classes="reject") if name == "latent" else METHODS[name]()
+    )
+    detector = fit(activations(model, params, train.images), train.labels, method)
+    if rare := method._rejected_classes(detector._state):
+        warnings.warn(
+            f"The network is almost never right about its classes {rare} (counting "
+            f"the trained ones from 0), so {name} rejects every prediction of them.",
+            stacklevel=1,
+        )
+    return detector
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    began = time.perf_counter()
+    result = jax.block_until_ready(work())
+    return result, time.perf_counter() - began
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def mc_dropout_votes(
+    model: MLP, params: PyTree, images: np.ndarray, key: jax.Array, passes: int
+) -> _sampling.Votes:
+    return _sampling.mc_dropout(
+        functools.partial(logits, model), params, images, key, passes
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def ensemble_votes(model: MLP, stacked: PyTree, images: np.ndarray) -> _sampling.Votes:
+    return _sampling.ensemble(functools.partial(logits, model), stacked, images)
+
+
+def _by_votes(votes: _sampling.Votes, seconds: float) -> Outcome:
+    shown = votes.prediction, votes.confidence, votes.confidence, votes.accepted
+    return Outcome._make([*jax.device_get(shown), seconds])
+
+
+def _by_mean(votes: _sampling.Votes, seconds: float) -> Outcome:
+    mean = np.asarray(votes.probabilities)
+    best = mean.max(1)
+    # The losers' sum still ranks rows whose winner has rounded to 1.
+    losers = np.sort(mean, 1)[:, :-1].sum(1)
+    return Outcome(mean.argmax(1), best, -losers, best > 0.5, seconds)
+
+
+class Panel:
+    """The methods that `settings` names, fitted to trained `members`."""
+
+    def __init__(
+        self, model: MLP, members: Sequence[Member], train: Split, settings: Settings
+    ) -> None:
+        self._model, self._members, self._settings = model, members, settings
+        self._detectors = {
+            name: _timed(
+                functools.partial(fit_on, model, members[0].params, train, name)
+            )
+            for name in settings.methods
+            if name in METHODS
+        }
+
+    def _detect(self, detector: Detector, images: np.ndarray) -> Outcome:
+        params = self._members[0].params
+        (verdict, evidence, _), seconds = _timed(
+            lambda: judge(detector, activations(self._model, params, images))
+        )
+        shown = verdict.prediction, verdict.score, evidence.raw.total, verdict.accepted
+        return Outcome._make([*jax.device_get(shown), seconds])
+
+    def _vote(self, voter: str, images: np.ndarray) -> _sampling.Votes:
+        params = [member.params for member in self._members]
+        if voter == "ensemble":
+            stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *params)
+            return ensemble_votes(self._model, stacked, images)
+        # Training takes the first two of the seed's split keys.
+        key = jax.random.split(jax.random.key(self._settings.seed), 3)[2]
+        return mc_dropout_votes(
+            self._model, params[0], images, key, self._settings.passes
+        )
+
+    def judge(self, images: np.ndarray) -> Iterator[tuple[Entry, Outcome]]:
+        """Each method's outcome, at each of its settings."""
+        vote = functools.cache(lambda voter: _timed(lambda: self._vote(voter, images)))
+        for name in self._settings.methods:
+            used = self._members if name.startswith("ensemble") else self._members[:1]
+            epochs = sum(member.epochs for member in used) / len(used)
+            entry = Entry(name, None, None, epochs, sum(m.seconds for m in used), 0.0)
+            if name not in METHODS:
+                read = _by_votes if name in VOTERS else _by_mean
+                yield entry, read(*vote(name.removesuffix("_mean")))
+                continue
+            detector, seconds = self._detectors[name]
+            entry = entry._replace(fit_seconds=seconds)
+            if not isinstance(detector.method, LatentGaussian):
+                yield entry, self._detect(detector, images)
+                continue
+            for alpha, beta in self._settings.percentiles:
+                outcome = self._detect(detector.retune(alpha=alpha, beta=beta), images)
+                yield entry._replace(alpha=alpha, beta=beta), outcome

@@ -1,0 +1,117 @@
+"""The docs' examples run, their links lead somewhere, and their tables are current."""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+from support import blobs
+
+import jaxuq
+from jaxuq._studies import figures, tables
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+}
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """The names that the README and the guide assume."""
+    rows, labels = blobs(4000)
+    x = rows.layers["b"]
+    model = nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(8), nn.tanh, nn.Dense(3)])
+
+    def step(_, variables):
+        def loss(v):
+            return optax.softmax_cross_entropy_with_integer_labels(
+                model.apply(v, x), labels
+            ).mean()
+
+        return optax.tree.add_scale(variables, -0.3, jax.grad(loss)(variables))
+
+    return {
+        "model": model,
+        "variables": jax.lax.fori_loop(0, 100, step, model.init(jax.random.key(0), x)),
+        "x_train": x[:3000],
+        "y_train": labels[:3000],
+        "x_held_out": x[3000:3800],
+        "y_held_out": labels[3000:3800],
+        "x_new": x[3800:],
+    }
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p, text in PAGES.items() if blocks(text, "python")],
+    ids=lambda p: p.name,
+)
+def test_python_examples(page, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {**trained, "__name__": __name__}
+    for code in blocks(PAGES[page], "python"):
+        exec(compile(code, page.name, "exec"), names)
+    if page.name in ("README.md", "guide.md"):
+        assert names["accepted"].mean() == pytest.approx(0.95, abs=0.05)
+
+
+def test_command_line_examples(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["train", "held_out", "test", "novel"]):
+        rows, labels = blobs(600, seed)
+        np.savez(name, logits=rows.logits, labels=labels, **rows.layers)
+    for line in blocks(PAGES[DOCS / "cli.md"], "sh")[0].splitlines():
+        command(*shlex.split(line)[1:])
+    assert "600 rows are accepted" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
+            path = (page.parent / target).resolve()
+            assert path.exists(), (page.name, target)
+            if anchor:
+                assert (
+                    f"# {anchor.replace('-', ' ')}\n" in path.read_text("utf-8").lower()
+                )
+
+
+@pytest.mark.parametrize("module", [jaxuq, jaxuq.metrics])
+def test_the_reference_has_every_name_with_its_signature(module):
+    for name in set(module.__all__) - {"metrics"}:
+        value, written = getattr(module, name), f"`{name}"
+        if not inspect.isclass(value):
+            signature = inspect.signature(value)
+            bare = [
+                p.replace(annotation=p.empty) for p in signature.parameters.values()
+            ]
+            written += f"{inspect.Signature(bare)}`"
+        assert written in PAGES[DOCS / "api.md"]
+
+
+def test_the_papers_tables_are_those_of_the_committed_rows():
+    rows = figures.read(DOCS / "results" / "holdout.csv")
+    assert len(rows) == 4 * 10 * 8
+    for table in figures.text(rows).split("\n\n"):
+        assert table in PAGES[DOCS / "paper.md"]
+
+
+def test_the_committed_latent_rows_reproduce_the_paper():
+    rows = figures.read(DOCS / "results" / "holdout.csv")
+    latent = tables.beside_paper(rows).query("method == 'latent'")
+    assert len(latent) == 12
+    assert (abs(latent["tp"] - latent["paper_tp"]) <= 0.03).all()
+    assert (latent["tn"] >= latent["paper_tn"] - 0.05).all()
+    assert (latent["tn_ood"] >= latent["paper_tn_ood"] - 0.05).all()

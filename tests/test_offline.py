@@ -1,0 +1,157 @@
+"""`jaxuq fit`, `score` and `report`, on files as other frameworks save them."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from support import blobs
+
+import jaxuq
+
+TRAIN, LABELS = blobs(3600)
+HELD_OUT, HELD_OUT_LABELS = blobs(seed=1)
+TEST, TEST_LABELS = blobs(seed=2)
+DETECTOR = jaxuq.calibrate(jaxuq.fit(TRAIN, LABELS), HELD_OUT, keep=0.9)
+
+
+def write(path, rows, **more):
+    arrays = {**rows.layers, "logits": rows.logits, **more}
+    if path.endswith(".npz"):
+        np.savez(path, **arrays)
+    else:
+        safetensors.numpy.save_file(arrays, path)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("train.npz", TRAIN, labels=LABELS)
+    write("held.npz", HELD_OUT, labels=HELD_OUT_LABELS)
+    write("test.npz", TEST, labels=TEST_LABELS)
+    jaxuq.save(DETECTOR, "guard")
+    return tmp_path
+
+
+def test_fit_and_score_equal_the_library(command):
+    write("one.safetensors", TRAIN[:1000], Labels=LABELS[:1000])
+    write("two.npz", TRAIN[1000:], label=np.eye(3)[LABELS[1000:]])
+    command("fit", "one.safetensors", "two.npz", "--held_out=held.npz", "--keep=0.9")
+    command("score", "detector.safetensors", "test.npz")
+    table = pd.read_csv("scores.csv")
+    np.testing.assert_allclose(table["score"], jaxuq.score(DETECTOR, TEST), atol=1e-6)
+    np.testing.assert_allclose(
+        table["p_value"], jaxuq.p_value(DETECTOR, TEST), atol=1e-6
+    )
+    np.testing.assert_array_equal(table["accepted"], jaxuq.accept(DETECTOR, TEST))
+    np.testing.assert_allclose(
+        table["part:a"] * table["part:b"], table["score"], atol=1e-6
+    )
+    parts = jaxuq.explain(DETECTOR, TEST, raw=True)
+    np.testing.assert_array_equal(
+        table["weakest_layer"], np.where(parts["a"] <= parts["b"], "a", "b")
+    )
+
+
+def test_flags_reach_the_detector(command):
+    settings = "--layers=b", "--percentiles=1,20", "--covariance=shared", "--ridge=0.1"
+    command(
+        "fit",
+        "train.npz",
+        *settings,
+        "--held_out=held.npz",
+        "--max_error=0.3",
+        "--per_class",
+    )
+    detector = jaxuq.load("detector.safetensors")
+    assert detector.method == jaxuq.LatentGaussian(
+        1, 20, ridge=0.1, covariance="shared"
+    )
+    assert (detector.layers, detector.threshold.shape) == ({"b": 10}, (3,))
+
+
+def test_bfloat16_bad_rows_and_no_rows(command):
+    layers = {name: x.astype(jnp.bfloat16) for name, x in TEST.layers.items()}
+    layers["a"][4] = np.nan
+    write("half.safetensors", jaxuq.Activations(layers, TEST.logits))
+    assert (
+        "1 rejected for holding NaN"
+        in command("score", "guard", "half.safetensors").out
+    )
+    table = pd.read_csv("scores.csv").drop(4)
+    np.testing.assert_allclose(
+        table["score"], np.delete(jaxuq.score(DETECTOR, TEST), 4), atol=0.1
+    )
+    command("report", "guard", "half.safetensors")
+    write("empty.npz", TEST[:0], ids=np.array([], str))
+    command("score", "guard", "empty.npz")
+    assert pd.read_csv("scores.csv").empty
+
+
+def test_users_text_stays_text(command, folder):
+    name = "=<script>$x$"
+    ids = ["=1+1", "@cmd", "<b>é, $x</b>"] + [f"-{i}" for i in range(197)]
+    write(
+        "train.npz",
+        jaxuq.Activations({name: TRAIN.layers["a"]}, TRAIN.logits),
+        labels=LABELS,
+    )
+    write("<i>.npz", jaxuq.Activations({name: TEST.layers["a"]}, TEST.logits), ids=ids)
+    command("fit", "train.npz", "--out=guard")
+    command("score", "guard", "<i>.npz")
+    table = pd.read_csv("scores.csv")
+    assert table["id"][:4].tolist() == ["'=1+1", "'@cmd", "<b>é, $x</b>", "'-0"]
+    assert set(table["weakest_layer"]) == {f"'{name}"}
+    command("report", "guard", "<i>.npz", "--least=200")
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert not re.search("<(script|b|i)>", page)
+    assert "&lt;b&gt;é, $x&lt;/b&gt;" in page
+
+
+def test_the_report_is_self_contained_and_right(command, folder):
+    novel = jaxuq.Activations({k: x + 1 for k, x in TEST.layers.items()}, TEST.logits)
+    write("novel.npz", novel)
+    command("report", "guard", "test.npz", "--novel=novel.npz", "--least=5")
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/png"] * 2
+    assert f"{jaxuq.accept(DETECTOR, TEST).sum()} of 200 rows are accepted" in page
+    known, unknown = (
+        np.asarray(jaxuq.score(DETECTOR, x, raw=True)) for x in (TEST, novel)
+    )
+    right = known[TEST.logits.argmax(1) == TEST_LABELS]
+    assert f"<td>{jaxuq.metrics.auroc(right, unknown):.3f}</td>" in page
+    listed = re.findall(r"<tr>\s*<td>(\d+)</td>", page)
+    assert list(map(int, listed)) == np.argsort(known)[:5].tolist()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit", "takes TRAIN..."),
+        ("fit missing.npz", "no file missing.npz"),
+        ("fit cut.npz", "cut.npz is cut off"),
+        ("fit bare.npz", "no array named 'labels'"),
+        ("fit nan.npz", "nan.npz: Layer 'a' holds NaN"),
+        ("fit train.npz --layers=c", "no layer 'c'; it holds ['a', 'b']"),
+        ("fit train.npz --keep=0.9", "--keep needs --held_out"),
+        ("fit train.npz --held_out=./train.npz", "is a training file"),
+        ("fit train.npz --held_out=held.npz --keep=0.999", "at least 999"),
+        ("fit train.npz --method=softmax --ridge=1", "only to --method=latent"),
+        ("fit train.npz --out=train.npz", "also an input"),
+        ("score test.npz guard", "not a safetensors file"),
+        ("score guard narrow.npz", "narrow.npz: Layer 'b' has width 6"),
+        ("report guard test.npz --out=.", "is a folder"),
+    ],
+)
+def test_a_fault_gives_one_message_and_writes_nothing(
+    refusal, folder, arguments, message
+):
+    (folder / "cut.npz").write_bytes((folder / "train.npz").read_bytes()[:999])
+    write("bare.npz", TRAIN)
+    write("nan.npz", TEST, a=TEST.layers["a"] * np.nan, labels=TEST_LABELS)
+    write("narrow.npz", TEST, b=TEST.layers["a"])
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert message in refusal(*arguments.split())
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
