@@ -21,6 +21,8 @@ from jaxuq._scoring import (
 from jaxuq._storage import load, save
 from jaxuq._types import Activations
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Activations",
     "Detector",

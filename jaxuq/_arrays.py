@@ -13,6 +13,7 @@ import safetensors.numpy
 from jaxuq._types import InputError
 
 _DAMAGE = (
+    AttributeError,  # From safetensors, for a type that NumPy lacks, such as float8.
     EOFError,
     ValueError,
     safetensors.SafetensorError,
@@ -41,7 +42,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     except _DAMAGE as error:
         raise InputError(
             f"{path} is cut off, damaged, or not plain {kind} arrays ({error}). Copy "
-            "it again, or save each array under its own name, with no Python objects."
+            "it again, or save each array under its own name, with no Python objects "
+            "and no floats under 16 bits."
         ) from error
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from fractions import Fraction
 
 import jax
@@ -17,6 +16,7 @@ from jaxuq._sharding import to_host
 from jaxuq._types import Activations, Array, InputError
 
 _CANDIDATES = 32  # Thresholds that the error bound tries, sharing its risk equally.
+_MARGIN = 5e-5
 
 
 def calibrate(
@@ -27,7 +27,7 @@ def calibrate(
     per_class: bool = False,
     labels: Array | None = None,
     max_error: float | None = None,
-    confidence: float = 0.95,
+    confidence: float | None = None,
 ) -> Detector:
     """Returns the detector with a threshold for `accept`, and with p-values.
 
@@ -48,17 +48,13 @@ def calibrate(
       per_class: Set a threshold, and give the guarantee, for each predicted class.
       labels: The true classes of `held_out`, for `max_error`.
       max_error: The error rate to allow among accepted predictions.
-      confidence: How sure the bound `max_error` must be.
+      confidence: How sure the bound `max_error` must be. 0.95 by default.
 
     Raises:
       ValueError: If there are too few rows; the message says how many are needed.
     """
     check_detector(detector)
-    if (labels is None) != (max_error is None) or None not in (keep, max_error):
-        raise InputError(
-            "Give either `keep`, to accept a share of the rows, or both `labels` and "
-            "`max_error`, to bound the error rate among those accepted."
-        )
+    goal = check_goal(keep, labels is not None, max_error, confidence)
     held_out = _checks.conform(held_out, detector._signature)
     _refuse_unsound(held_out)
     judgement = judge(detector, held_out)
@@ -67,23 +63,17 @@ def calibrate(
     classes = detector._signature.classes
     groups = classes if per_class else 1
 
-    rule: Callable[[np.ndarray, str], float]
-    if labels is None or max_error is None:
-        share = 0.95 if keep is None else float(keep)
-        goal = {"keep": share}
-
-        def rule(rows: np.ndarray, where: str) -> float:
-            return _conformal_threshold(raw[rows], share, where)
-    else:
-        goal = {"confidence": float(confidence), "max_error": float(max_error)}
+    if labels is not None:
         wrong = predicted != _checks.class_indices(to_host(labels), len(raw), classes)
-        risk = (1 - confidence) / groups
 
-        def rule(rows: np.ndarray, where: str) -> float:
-            return _bounded_threshold(raw[rows], wrong[rows], max_error, risk, where)
+    def rule(rows: np.ndarray, where: str) -> float:
+        if labels is None:
+            return _conformal_threshold(raw[rows], goal["keep"], where)
+        risk = (1 - goal["confidence"]) / groups
+        return _bounded_threshold(
+            raw[rows], wrong[rows], goal["max_error"], risk, where
+        )
 
-    for name, value in goal.items():
-        _checks.check_share(name, value)
     group = np.minimum(predicted, groups - 1)
     order = np.lexsort((raw, group))
     counts = np.bincount(group, minlength=groups)
@@ -94,11 +84,45 @@ def calibrate(
     ]
     calibration = Calibration(
         threshold=jnp.asarray(np.array(thresholds, np.float32)),
-        scores=jnp.asarray(raw[order]),
+        scores=jnp.asarray(_nudged(raw[order], -1)),
         counts=jnp.asarray(counts.astype(np.int32)),
         goal=tuple(goal.items()),
     )
     return dataclasses.replace(detector, _calibration=calibration)
+
+
+def check_goal(
+    keep: float | None,
+    labelled: bool,
+    max_error: float | None,
+    confidence: float | None,
+) -> dict[str, float]:
+    """What `calibrate` is asked for, with the defaults filled in."""
+    if max_error is None and not labelled and confidence is None:
+        goal = {"keep": 0.95 if keep is None else keep}
+    elif max_error is not None and labelled and keep is None:
+        goal = {
+            "confidence": 0.95 if confidence is None else confidence,
+            "max_error": max_error,
+        }
+    else:
+        raise InputError(
+            "Give either `keep`, to accept a share of the rows on average, or both "
+            "`labels` and `max_error`, to bound the error rate at some `confidence`."
+        )
+    for name, value in goal.items():
+        _checks.check_share(name, value)
+    return {name: float(value) for name, value in goal.items()}
+
+
+def _nudged(scores: np.ndarray, direction: int) -> np.ndarray:
+    """Moves scores further than another batch size could by rounding.
+
+    So rows identical to one at the threshold stay on its side of it.
+    """
+    step = direction * _MARGIN * (1 + np.abs(scores))
+    with np.errstate(over="ignore"):
+        return np.maximum(scores + step, LOWEST)
 
 
 @jax.jit
@@ -127,7 +151,7 @@ def _conformal_threshold(scores: np.ndarray, keep: float, where: str) -> float:
             f"held-out rows{where} are always rejected, as rows of a rare class are. "
             "Lower `keep`, or pass per_class=True."
         )
-    return scores[rank - 1]
+    return _nudged(scores, -1)[rank - 1]
 
 
 def _bounded_threshold(
@@ -147,7 +171,8 @@ def _bounded_threshold(
             "Add rows, raise `max_error` or lower `confidence`."
         )
     ranks = np.linspace(0, len(scores) - fewest - 1, _CANDIDATES).astype(int)
-    below = np.searchsorted(scores, scores[ranks], side="right")
+    candidates = _nudged(scores[ranks], +1)
+    below = np.searchsorted(scores, candidates)
     errors = wrong.sum() - np.cumsum(wrong)[below - 1]
     right = len(scores) - below - errors
     bounds = np.where(right > 0, special.betainccinv(errors + 1, right, risk), 1)
@@ -157,6 +182,4 @@ def _bounded_threshold(
             f"best bound that these {len(scores)} rows give is {bounds.min():.3g}. "
             "Add rows, raise `max_error` or lower `confidence`."
         )
-    passing = scores[ranks[np.argmax(bounds <= max_error)]]
-    # The step is at least the smallest normal number, since XLA flushes the rest.
-    return max(np.nextafter(passing, np.inf), passing + np.finfo(np.float32).tiny)
+    return candidates[np.argmax(bounds <= max_error)]

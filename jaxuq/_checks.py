@@ -93,9 +93,16 @@ def conform(
     return Activations(layers, activations.logits)
 
 
+def as_float32(x: Array) -> np.ndarray:
+    """`x` in NumPy. What overflows becomes infinite, for `check_finite` to name."""
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(x, np.float32)
+
+
 def check_finite(activations: Activations, first_row: int = 0) -> None:
     """Refuses NaN and infinity in NumPy rows, which are numbered from `first_row`."""
-    for name, x in _named(activations).items():
+    for name, given in _named(activations).items():
+        x = as_float32(given)
         # A sum is finite if its terms are, and needs no array as large as `x`.
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(~np.isfinite(np.einsum("nd->n", x)))

@@ -39,6 +39,7 @@ def check_memory(stream: Stream, shared: bool) -> None:
         free = on_device["bytes_limit"] - on_device["bytes_in_use"]
     else:
         free = psutil.virtual_memory().available
+    free = float(stream.merge_processes(np.minimum, np.float32(free)))
 
     def needed(groups: int, block: int) -> int:
         # Moments and waiting rows for each device, the factors, and working copies.

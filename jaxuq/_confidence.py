@@ -70,7 +70,8 @@ def confidence_uncertainty(probs: ArrayLike, eps: float | None = None) -> jax.Ar
         uncertainty = (2^(u/I) − 1) / (2^(u/I) + 1)
 
     `1 − a` is taken as the sum of the others. It and `b` are floored at `ε`. The
-    uncertainty never passes ⅓, and is 0 for two classes.
+    uncertainty never passes ⅓, and is 0 for two classes. It is negative only when
+    `b` is at its floor and `1 − a` nearly so, as in a one-hot row.
 
     Args:
       probs: Rows of class probabilities, `[n, N]`.

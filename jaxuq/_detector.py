@@ -48,7 +48,7 @@ class Detector:
         return dict(self._signature.widths)
 
     @property
-    def threshold(self) -> jax.Array | None:
+    def raw_threshold(self) -> jax.Array | None:
         """The least raw score accepted, `[1]` or `[classes]`; None if uncalibrated."""
         return None if self._calibration is None else self._calibration.threshold
 

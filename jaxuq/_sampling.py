@@ -51,6 +51,18 @@ def _tally(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(sound, choice, 0).sum(0), probabilities.mean(0)
 
 
+def _over_keys(run: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:
+    """`vmap(run)(keys)`, unless `run` ignores its key and all votes would agree."""
+    try:
+        jax.eval_shape(jax.vmap(run, out_axes=None), keys)
+    except ValueError:  # The result varies with the key, as it should.
+        return jax.vmap(run)(keys)
+    raise InputError(
+        "The logits do not depend on the key, so MC-dropout would accept everything. "
+        "Turn dropout on in `apply`, at a rate above 0, and give it the key."
+    )
+
+
 def mc_dropout(
     apply: Callable[[PyTree, PyTree, jax.Array], jax.Array],
     params: PyTree,
@@ -81,7 +93,7 @@ def mc_dropout(
     def tally(row: PyTree) -> tuple[jax.Array, jax.Array]:
         alone = jax.tree.map(lambda x: x[None], row)
         # Under `vmap`, layers before the first dropout run once for all passes.
-        return _tally(jax.vmap(lambda key: apply(params, alone, key)[0])(keys))
+        return _tally(_over_keys(lambda key: apply(params, alone, key)[0], keys))
 
     rows = len(jax.tree.leaves(inputs)[0])
     at_once = max(1, min(rows, _MOST_AT_ONCE) // passes)

@@ -101,7 +101,7 @@ class Stream:
         )
         for start in range(0, len(labels), _SLICE):
             part = slice(start, start + _SLICE)
-            rows = jax.tree.map(_float32, activations[part])
+            rows = jax.tree.map(_checks.as_float32, activations[part])
             if self._rows is None:
                 _checks.check_finite(rows, first + start)
             yield Rows(rows, labels[part], device)
@@ -162,11 +162,6 @@ def _aligned(rows: int, width: int) -> np.ndarray:
     spare = np.empty(rows * width + 16, np.float32)
     start = -spare.ctypes.data % 64 // 4
     return spare[start : start + rows * width].reshape(rows, width)
-
-
-def _float32(x: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):  # `check_finite` names the row.
-        return np.ascontiguousarray(x, np.float32)
 
 
 def _pair(batch: Any) -> tuple[Activations, Array]:

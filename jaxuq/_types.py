@@ -33,6 +33,8 @@ class Activations:
     layers: Mapping[str, Array]
     logits: Array
 
+    __iter__ = None  # JAX clamps indices, so iterating by index would never end.
+
     def __getitem__(self, rows: Any) -> "Activations":
         """Selects rows by slice, index array or mask."""
         return Activations(

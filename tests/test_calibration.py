@@ -43,7 +43,7 @@ def test_the_share_kept_is_the_share_asked_for(detector, keep, per_class):
 def test_threshold_and_p_values_by_hand():
     detector, rows = margins(np.arange(1.0, 20))
     guard = jaxuq.calibrate(detector, rows, keep=0.9)  # ⌊0.1 × 20⌋ = 2 exactly.
-    np.testing.assert_array_equal(guard.threshold, [2])
+    np.testing.assert_allclose(guard.raw_threshold, [2], rtol=1e-4)
     _, queries = margins(np.array([0.5, 1.5, 2, 7.5, 19, 99]))
     np.testing.assert_array_equal(jaxuq.accept(guard, queries), [0, 0, 1, 1, 1, 1])
     expected = np.array([1, 2, 3, 8, 20, 20]) / 20
@@ -54,6 +54,7 @@ def test_p_values_count_within_the_predicted_class(detector):
     held_out, test = POOL[:2000], POOL[2000:]
     guard = jaxuq.calibrate(detector, held_out, keep=0.9, per_class=True)
     old, new = (np.asarray(jaxuq.score(guard, x, raw=True)) for x in (held_out, test))
+    old = old - 5e-5 * (1 + abs(old))  # The guide's margin for rounding.
     peers = test.logits.argmax(1)[:, None] == held_out.logits.argmax(1)
     expected = (1 + (peers & (old <= new[:, None])).sum(1)) / (1 + peers.sum(1))
     np.testing.assert_allclose(jaxuq.p_value(guard, test), expected, rtol=1e-6)
@@ -64,7 +65,10 @@ def test_p_values_count_within_the_predicted_class(detector):
 
 def test_equal_scores_are_all_kept():
     detector, rows = margins(np.ones(19))
-    assert jaxuq.accept(jaxuq.calibrate(detector, rows), rows).all()
+    guard = jaxuq.calibrate(detector, rows)
+    _, rounded_otherwise = margins(1 + np.linspace(-1e-5, 1e-5, 19))
+    assert jaxuq.accept(guard, rounded_otherwise).all()
+    np.testing.assert_array_equal(jaxuq.p_value(guard, rounded_otherwise), 1)
 
 
 def test_too_few_rows_say_how_many_are_needed():
@@ -92,7 +96,7 @@ def test_the_error_bound_holds_and_is_not_idle():
         guard = jaxuq.calibrate(
             detector, rows, labels=wrong, max_error=0.1, confidence=0.9
         )
-        risks.append((1 - guard.threshold.item()) / 4)
+        risks.append((1 - guard.raw_threshold.item()) / 4)
     assert np.mean(np.array(risks) > 0.1) <= 0.1
     assert np.mean(risks) > 0.065
 
@@ -112,6 +116,7 @@ def test_accepted_rows_pass_an_exact_binomial_test(detector, per_class):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"keep": 0.9, "confidence": 0.99}, "either `keep`"),
         ({"keep": 95}, "`keep` must lie between 0 and 1"),
         ({"labels": np.ones(200)}, "both `labels` and `max_error`"),
         ({"labels": np.ones(200), "max_error": 0.1, "keep": 0.9}, "either `keep`"),

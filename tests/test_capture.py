@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxuq
+from jaxuq._capture import pooling
 from jaxuq._types import InputError
 
 KEY = jax.random.key(0)
@@ -540,3 +541,11 @@ def test_each_length_needs_its_mask():
 def test_a_pool_must_give_rows():
     with pytest.raises(InputError, match=r"must give \[4, width\]"):
         pooled(normal(4, 5, 3), None, lambda x, mask: x.mean(0))
+
+
+def test_two_masks_of_one_shape_are_ambiguous():
+    real = np.ones((2, 3), bool)
+    with pytest.raises(ValueError, match="Two masks of shape"):
+        pooling.pool_layers(
+            {"a": np.ones((2, 3, 4))}, pooling.resolve("mean"), [real, real]
+        )

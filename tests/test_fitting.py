@@ -114,3 +114,8 @@ def test_importing_the_library_loads_no_study_or_framework():
     )
     assert "jaxuq.metrics" in loaded
     assert not {*heavy, "jaxuq._studies"} & set(loaded)
+
+
+def test_activations_are_not_iterated_for_ever():
+    with pytest.raises(TypeError, match="not iterable"):
+        list(jax.device_put(TRAIN))

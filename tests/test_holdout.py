@@ -73,6 +73,7 @@ def test_several_labels(command, tiny, tmp_path, flag, names, novel):
         ("--holdout=0,1,2", "fewer than two classes"),
         ("--arch=big", "such as 4x256"),
         ("--arch=4x1000000", "GB is free"),
+        ("--dropout=0", "MC-dropout needs --dropout above 0"),
         ("--dropout=1", "below 1"),
         ("--dropout=0,25", "below 1"),
         ("--dropout=0.1,0.2", "one value each"),

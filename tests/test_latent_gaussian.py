@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 
 import chex
 import jax
@@ -20,7 +21,9 @@ def fitted(covariance, widths):
     train, labels = blobs(3600, widths=widths)
     method = jaxuq.LatentGaussian(3, 50, covariance=covariance)
     test, _ = blobs(seed=1, widths=widths)
-    return jaxuq.fit(train, labels, method), Reference(train, labels, method), test
+    with warnings.catch_warnings(action="ignore" if max(widths) > 99 else "error"):
+        detector = jaxuq.fit(train, labels, method)
+    return detector, Reference(train, labels, method), test
 
 
 # A width of 140 is cut into two uneven panels.
@@ -159,6 +162,17 @@ def test_a_rare_class_is_named_and_can_be_rejected(covariance, count):
         assert accepted[~rare].mean() > 0.6
     with pytest.raises(ValueError, match=r"always rejected.*per_class=True"):
         jaxuq.calibrate(detector, test, keep=0.95)
+
+
+def test_the_warning_follows_the_harm_and_not_the_rows_per_unit():
+    """Both have eight rows for each unit, but only the wide one rejects too much."""
+    narrow, wide = (
+        functools.partial(blobs, 24 * d, widths=(d,), noise=0) for d in (8, 200)
+    )
+    with warnings.catch_warnings(action="error"):
+        assert jaxuq.accept(jaxuq.fit(*narrow()), narrow(seed=1)[0]).mean() > 0.7
+    with pytest.warns(UserWarning, match="too tight"):
+        assert jaxuq.accept(jaxuq.fit(*wide()), wide(seed=1)[0]).mean() < 0.7
 
 
 def test_a_layer_that_never_varies_trusts_only_its_one_value():

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -69,10 +70,16 @@ def test_flags_reach_the_detector(command):
     assert detector.method == jaxuq.LatentGaussian(
         1, 20, ridge=0.1, covariance="shared"
     )
-    assert (detector.layers, detector.threshold.shape) == ({"b": 10}, (3,))
+    assert (detector.layers, detector.raw_threshold.shape) == ({"b": 10}, (3,))
 
 
 def test_bfloat16_bad_rows_and_no_rows(command):
+    write(
+        "half.safetensors",
+        jax.tree.map(lambda x: x.astype(jnp.bfloat16), TRAIN),
+        labels=LABELS,
+    )
+    command("fit", "half.safetensors", "--out=guard")
     layers = {name: x.astype(jnp.bfloat16) for name, x in TEST.layers.items()}
     layers["a"][4] = np.nan
     write("half.safetensors", jaxuq.Activations(layers, TEST.logits))
@@ -135,6 +142,8 @@ def test_the_report_is_self_contained_and_right(command, folder):
         ("fit bare.npz", "no array named 'labels'"),
         ("fit nan.npz", "nan.npz: Layer 'a' holds NaN"),
         ("fit train.npz --layers=c", "no layer 'c'; it holds ['a', 'b']"),
+        ("fit odd.npz", "name the layers with --layers"),
+        ("fit eight.safetensors", "no floats under 16 bits"),
         ("fit train.npz --keep=0.9", "--keep needs --held_out"),
         ("fit train.npz --held_out=./train.npz", "is a training file"),
         ("fit train.npz --held_out=held.npz --keep=0.999", "at least 999"),
@@ -150,6 +159,8 @@ def test_a_fault_gives_one_message_and_writes_nothing(
 ):
     (folder / "cut.npz").write_bytes((folder / "train.npz").read_bytes()[:999])
     write("bare.npz", TRAIN)
+    write("odd.npz", TEST, labels=TEST_LABELS, index=np.arange(200))
+    write("eight.safetensors", TEST, a=TEST.layers["a"].astype(jnp.float8_e4m3fn))
     write("nan.npz", TEST, a=TEST.layers["a"] * np.nan, labels=TEST_LABELS)
     write("narrow.npz", TEST, b=TEST.layers["a"])
     before = {path: path.read_bytes() for path in folder.iterdir()}

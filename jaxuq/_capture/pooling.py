@@ -74,8 +74,13 @@ def _real_positions(name: str, x: jax.Array, masks: Sequence[jax.Array]) -> jax.
             f"Have `mask` return a list that also holds one of shape {x.shape[:-1]}, "
             "or choose other layers."
         )
-    mask = max(fitting, key=jnp.ndim).astype(bool)
-    return jax.lax.broadcast_in_dim(mask, x.shape[:-1], range(mask.ndim))
+    mask, *others = sorted(fitting, key=jnp.ndim, reverse=True)
+    if others and others[0].ndim == mask.ndim:
+        raise InputError(
+            f"Two masks of shape {mask.shape} fit layer {name!r}, so either could be "
+            "meant. Capture each sequence's layers separately, with its own mask."
+        )
+    return jax.lax.broadcast_in_dim(mask.astype(bool), x.shape[:-1], range(mask.ndim))
 
 
 def _pool_layer(

@@ -8,9 +8,8 @@ import numpy as np
 from absl import flags
 
 from jaxuq import _checks
-from jaxuq._calibration import calibrate
+from jaxuq._calibration import calibrate, check_goal
 from jaxuq._cli import options
-from jaxuq._detector import Detector
 from jaxuq._fitting import fit_batches
 from jaxuq._methods import METHODS, Method
 from jaxuq._offline import saved
@@ -58,19 +57,6 @@ def _method(values: flags.FlagValues) -> Method:
     return METHODS[values.method](**settings)
 
 
-def _calibrated(
-    detector: Detector, held_out: saved.Saved, values: flags.FlagValues
-) -> Detector:
-    labels = None if values.max_error is None else held_out.known_labels()
-    with saved.blame(held_out.path):
-        return calibrate(
-            detector,
-            held_out.activations,
-            labels=labels,
-            **_given(values, _CALIBRATION),
-        )
-
-
 def run(values: flags.FlagValues, paths: list[str]) -> None:
     method = _method(values)
     if (asked := _given(values, _CALIBRATION)) and not values.held_out:
@@ -81,9 +67,12 @@ def run(values: flags.FlagValues, paths: list[str]) -> None:
         raise InputError(
             "--held_out is a training file. Give rows kept out of training."
         )
+    labelled = values.max_error is not None
+    check_goal(values.keep, labelled, values.max_error, values.confidence)
     out = options.output_file(values.out, [*paths, values.held_out])
     layers = values.layers or list(saved.read(Path(paths[0])).activations.layers)
     held_out = values.held_out and saved.read(Path(values.held_out), layers)
+    labels = held_out.known_labels() if labelled else None
 
     def batches() -> Iterator[tuple[Activations, np.ndarray]]:
         for path in map(Path, paths):
@@ -94,6 +83,7 @@ def run(values: flags.FlagValues, paths: list[str]) -> None:
 
     detector = fit_batches(batches, method)
     if held_out:
-        detector = _calibrated(detector, held_out, values)
+        with saved.blame(held_out.path):
+            detector = calibrate(detector, held_out.activations, labels=labels, **asked)
     save(detector, out)
     print(f"Wrote {out}: {detector}")

@@ -28,7 +28,7 @@ def run(values: flags.FlagValues, paths: list[str]) -> None:
     results.check_writable(out)
     dataset = sources.load(values.dataset)
     experiments = options.held_out(values.holdout, dataset)
-    options.check_size(dataset, [settings])
+    options.check_plans(dataset, [settings])
 
     found = []
     for labels in experiments:

@@ -167,10 +167,15 @@ def one_settings(values: flags.FlagValues) -> Settings:
     return settings
 
 
-def check_size(dataset: Dataset, plans: Sequence[Settings]) -> None:
-    """Refuses networks that would exhaust the memory only after being trained."""
+def check_plans(dataset: Dataset, plans: Sequence[Settings]) -> None:
+    """Refuses at once what would otherwise fail only after training."""
     rows, pixels = dataset.train.images.shape
     for settings in plans:
+        if not settings.dropout and any("dropout" in m for m in settings.methods):
+            raise InputError(
+                "MC-dropout needs --dropout above 0. Raise it, or leave that method "
+                "out, as in --methods=latent,ensemble."
+            )
         depth, width = settings.arch
         weights = (pixels + (depth - 1) * width) * width
         floats = weights * (3 * judges.members_needed(settings) + 4)

@@ -36,7 +36,7 @@ def run(values: flags.FlagValues, paths: list[str]) -> None:
     results.check_writable(out)
     dataset = sources.load(values.dataset)
     experiments = options.held_out(values.holdout, dataset)
-    options.check_size(dataset, plans)
+    options.check_plans(dataset, plans)
 
     cells = [Cell(settings, labels) for settings in plans for labels in experiments]
     found = Sweep(dataset, cells, out).run(say, values.shard, values.shards)

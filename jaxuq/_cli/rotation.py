@@ -51,7 +51,7 @@ def run(values: flags.FlagValues, paths: list[str]) -> None:
     turn = "transposed" if values.transpose else f"turned by {angle:g}°"
     results.check_writable(out)
     dataset = sources.load(values.dataset)
-    options.check_size(dataset, [settings])
+    options.check_plans(dataset, [settings])
 
     frames = []
     for frame in rotation.by_epoch(dataset, settings, angle, values.epochs):

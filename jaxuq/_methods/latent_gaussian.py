@@ -20,7 +20,7 @@ from jaxuq._stream import Stream
 from jaxuq._types import Activations, InputError, PyTree
 
 _FEWEST_ROWS = 2
-_ROWS_PER_DIMENSION = 5
+_TOLERATED_SHIFT = 0.5  # In standard deviations of the squared distance.
 
 
 class State(NamedTuple):
@@ -122,17 +122,25 @@ class LatentGaussian(Method):
     ) -> None:
         """Warns where rows lie much nearer to their own fit than new ones will.
 
-        The mean squared distance of the fitted rows is the number of dimensions that
-        the ridge leaves in play.
+        The fitted rows' mean squared distance is the number of dimensions that the
+        ridge leaves in play. New rows' is larger by about that times the leverage,
+        which matters once it rivals the spread of the distances.
         """
         rows = np.maximum(counts.sum() if self._shared else counts, 1)
-        for name, (levels, values) in jax.device_get(quantiles).items():
+        for name, layer in quantiles.items():
+            levels, values = jax.device_get(layer)
             dimensions = -2 * np.trapezoid(values, levels)
             # A class also loses a degree of freedom to its own mean.
             leverage = dimensions / rows + 1 / np.maximum(counts, 1)
-            leverage[counts < _FEWEST_ROWS] = 0
-            k = leverage.argmax()
-            if leverage[k] * _ROWS_PER_DIMENSION > 1:
+            spread = np.array(
+                [
+                    np.ptp(np.interp([0.16, 0.84], *knots))
+                    for knots in zip(levels, values, strict=True)
+                ]
+            )
+            excess = dimensions * leverage - _TOLERATED_SHIFT * spread
+            k = np.where(counts < _FEWEST_ROWS, 0, excess).argmax()
+            if excess[k] > 0 and counts[k] >= _FEWEST_ROWS:
                 warnings.warn(
                     f"Class {k} has only {counts[k]} correctly classified rows for "
                     f"layer {name!r}, so its percentiles are too tight and too many "

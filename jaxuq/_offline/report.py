@@ -88,7 +88,7 @@ def render(detector: Detector, saved: Saved, novel: Saved | None, least: int) ->
         {name: rows[column].to_numpy() for name, rows in groups.items()}
         for column in ("score", "raw_score")
     )
-    limits = detector.threshold
+    limits = detector.raw_threshold
     threshold = float(limits[0]) if limits is not None and len(limits) == 1 else None
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     return string.Template(template).substitute(

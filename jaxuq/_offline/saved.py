@@ -55,6 +55,11 @@ def read(path: Path, layers: Collection[str] | None = None) -> Saved:
                 f"{path} has no layer {name!r}; it holds {list(arrays)}. Save the same "
                 "layers, under the same names, in every file."
             )
+    if layers is None and (odd := [k for k, x in arrays.items() if x.ndim != 2]):
+        raise InputError(
+            f"In {path}, {odd[0]!r} has shape {arrays[odd[0]].shape}, but a layer must "
+            "be [rows, width]. Pool it, or name the layers with --layers."
+        )
     names = arrays if layers is None else layers
     activations = Activations({name: arrays[name] for name in names}, logits)
     with blame(path):

@@ -58,7 +58,7 @@ def run(
     task = hold_out(dataset, held_out)
     trainer = trainer_for(settings, len(task.classes), store)
     panel = prepare(trainer, task.train, settings, say)
-    as_published = int(settings.as_published(digest(dataset)))
+    as_published = int(len(held_out) == 1 and settings.as_published(digest(dataset)))
     rows = []
     for entry, outcome in panel.judge(task.test.images):
         pair = "" if entry.alpha is None else f" ({entry.alpha:g}, {entry.beta:g})"

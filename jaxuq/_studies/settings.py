@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 
+import jaxuq
 from jaxuq._studies.data import Dataset, digest
 from jaxuq._studies.training import Recipe
 
@@ -60,14 +61,16 @@ class Settings:
         return data == MNIST_DIGEST and sizes == (100, 10, 0.96)
 
     def as_json(self) -> dict[str, object]:
-        return {**dataclasses.asdict(self), "arch": str(self.arch)}
+        ridge = jaxuq.LatentGaussian.ridge
+        return {**dataclasses.asdict(self), "arch": str(self.arch), "ridge": ridge}
 
 
 def versions() -> dict[str, str]:
     """The software and the device behind a result."""
-    packages = "jaxuq", "jax", "jaxlib", "flax", "optax", "numpy"
+    packages = "jax", "jaxlib", "flax", "optax", "numpy"
     return {
         "python": platform.python_version(),
+        "jaxuq": jaxuq.__version__,
         **{name: importlib.metadata.version(name) for name in packages},
         "device": jax.devices()[0].device_kind,
     }

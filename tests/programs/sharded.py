@@ -46,7 +46,7 @@ def compare(method, mesh, spec):
     rows, queries = shard(train, mesh, spec), shard(test, mesh, spec)
     detector = jaxuq.fit(rows, shard(labels, mesh, spec), method)
     detector = jaxuq.calibrate(detector, queries, keep=0.9)
-    np.testing.assert_allclose(detector.threshold, single.threshold, rtol=1e-3)
+    np.testing.assert_allclose(detector.raw_threshold, single.raw_threshold, rtol=1e-3)
     compiled = jax.jit(jaxuq.score).lower(detector, queries).compile()
     scores = compiled(detector, queries)
     np.testing.assert_allclose(to_host(scores), jaxuq.score(single, test), atol=1e-3)
