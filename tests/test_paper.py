@@ -137,9 +137,14 @@ def test_a_csv_back_from_a_spreadsheet(whole, tmp_path, resave):
     )
 
 
-def test_decimal_commas_are_named(refusal, whole, tmp_path):
-    text = (whole / "results.csv").read_text().replace(",", ";").replace(".", ",")
-    (tmp_path / "rows.csv").write_text(text)
-    assert "'dropout' holds '0,1'" in refusal(
-        "figures", tmp_path / "rows.csv", f"--out={tmp_path}"
-    )
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.replace(",", ";").replace(".", ","), "'dropout' holds '0,1'"),
+        (lambda t: t + "Total,,,,,,,1\n", "data row 49 has the method 'total'"),
+        (lambda t: t + t.splitlines()[1], "data row 49 repeats"),
+    ],
+)
+def test_a_csv_that_is_ambiguous(refusal, whole, tmp_path, spoil, message):
+    (tmp_path / "rows.csv").write_text(spoil((whole / "results.csv").read_text()))
+    assert message in refusal("figures", tmp_path / "rows.csv", f"--out={tmp_path}")

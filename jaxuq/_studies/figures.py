@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxuq._studies import plots, results, tables
+from jaxuq._studies import judges, plots, results, tables
 from jaxuq._studies.measures import EQUAL_TP, GROUPS, at_tp
+from jaxuq._types import InputError
 
 _NUMBERS = [
     *("dropout", "alpha", "beta", "tp", "tn", "tn_ood", "auroc_ood", "auroc_error"),
@@ -19,7 +20,27 @@ _PUBLISHED = ["latent", "mc_dropout", "ensemble"]
 
 
 def read(path: Path) -> pd.DataFrame:
-    return results.read_rows(path, [*_NUMBERS, "as_published"], _TEXTS)
+    """The rows of one sweep, each checked to be an experiment and to stand once."""
+    rows = results.read_rows(path, [*_NUMBERS, "as_published"], _TEXTS)
+    sound = {
+        "method": rows["method"].isin(judges.NAMES),
+        "arch": rows["arch"].str.fullmatch(r"\d+x\d+"),
+        "dropout": rows["dropout"].notna(),
+        "holdout": rows["holdout"].str.fullmatch(r"[-+\d]+"),
+    }
+    for name, valid in sound.items():
+        if not valid.all():
+            raise InputError(
+                f"In {path}, data row {valid.argmin() + 1} has the {name} "
+                f"'{rows[name][valid.argmin()]}', which no study writes. Mend or "
+                "delete that row."
+            )
+    if (again := rows.duplicated([*results.KEYS, "holdout"])).any():
+        raise InputError(
+            f"In {path}, data row {again.argmax() + 1} repeats an experiment. Keep "
+            "the rows of one sweep in a file."
+        )
+    return rows
 
 
 def _middle_pair(rows: pd.DataFrame) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from jaxuq._types import InputError
@@ -77,7 +78,7 @@ def read_rows(path: Path, numbers: list[str], texts: list[str]) -> pd.DataFrame:
         raise InputError(f"{path} has no rows. Run the study first.")
     for name in numbers:
         values = pd.to_numeric(rows[name], errors="coerce")
-        if len(bad := rows[name][values.isna() & (rows[name] != "")]):
+        if len(bad := rows[name][~np.isfinite(values) & (rows[name] != "")]):
             raise InputError(
                 f"In {path}, the column {name!r} holds {bad.iloc[0]!r}. Write plain "
                 "numbers with a decimal point."
