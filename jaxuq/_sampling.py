@@ -1,5 +1,6 @@
 """The sampling baselines, MC-dropout and ensembles, for any `apply` function."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -51,16 +52,12 @@ def _tally(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(sound, choice, 0).sum(0), probabilities.mean(0)
 
 
-def _over_keys(run: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:
-    """`vmap(run)(keys)`, unless `run` ignores its key and all votes would agree."""
+def _ignores_key(run: Callable[[jax.Array], jax.Array], keys: jax.Array) -> bool:
     try:
         jax.eval_shape(jax.vmap(run, out_axes=None), keys)
-    except ValueError:  # The result varies with the key, as it should.
-        return jax.vmap(run)(keys)
-    raise InputError(
-        "The logits do not depend on the key, so MC-dropout would accept everything. "
-        "Turn dropout on in `apply`, at a rate above 0, and give it the key."
-    )
+    except ValueError:  # `vmap` finds that the result varies along the keys.
+        return False
+    return True
 
 
 def mc_dropout(
@@ -91,9 +88,17 @@ def mc_dropout(
     keys = jax.random.split(key, passes)
 
     def tally(row: PyTree) -> tuple[jax.Array, jax.Array]:
-        alone = jax.tree.map(lambda x: x[None], row)
+        def run(key: jax.Array) -> jax.Array:
+            return apply(params, jax.tree.map(lambda x: x[None], row), key)[0]
+
+        if _ignores_key(run, keys):
+            warnings.warn(
+                "The logits do not depend on the key, so MC-dropout accepts every "
+                "row. Turn dropout on in `apply`, and give it the key.",
+                stacklevel=1,
+            )
         # Under `vmap`, layers before the first dropout run once for all passes.
-        return _tally(_over_keys(lambda key: apply(params, alone, key)[0], keys))
+        return _tally(jax.vmap(run)(keys))
 
     rows = len(jax.tree.leaves(inputs)[0])
     at_once = max(1, min(rows, _MOST_AT_ONCE) // passes)

@@ -76,6 +76,6 @@ def test_members_differ_and_do_not_depend_on_their_number():
     assert len(np.unique(many)) == 5
 
 
-def test_dropout_left_off_is_an_error():
-    with pytest.raises(ValueError, match="do not depend on the key"):
+def test_dropout_left_off_is_pointed_out():
+    with pytest.warns(UserWarning, match="do not depend on the key"):
         jaxuq.mc_dropout(lambda w, x, key: x @ w, WEIGHTS[0], INPUTS, jax.random.key(0))
