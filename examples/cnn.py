@@ -76,8 +76,7 @@ def main() -> dict[str, float]:
     variables = train(model, jnp.asarray(images[fitting]), jnp.asarray(labels[fitting]))
 
     forward = jaxuq.capture(model, variables, call=lambda m, x: m(x, train=False))
-    method = jaxuq.LatentGaussian(covariance="shared")  # There are few rows a class.
-    detector = jaxuq.fit(forward(images[fitting]), labels[fitting], method)
+    detector = jaxuq.fit(forward(images[fitting]), labels[fitting])
     detector = jaxuq.calibrate(detector, forward(images[held_out]), keep=0.95)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -6,7 +6,19 @@ from jaxuq._capture import capture, list_layers
 from jaxuq._confidence import confidence_uncertainty, confidence_uncertainty_from_logits
 from jaxuq._detector import Detector
 from jaxuq._fitting import fit, fit_batches
-from jaxuq._methods import LatentGaussian, MaxSoftmax
+from jaxuq._methods import (
+    Combined,
+    Energy,
+    Entropy,
+    GaussianMixture,
+    LatentGaussian,
+    LatentSubspaces,
+    Mahalanobis,
+    Margin,
+    MaxSoftmax,
+    NearestNeighbors,
+    ViM,
+)
 from jaxuq._ramp import smoothstep
 from jaxuq._sampling import Votes, ensemble, init_ensemble, mc_dropout
 from jaxuq._scoring import (
@@ -25,10 +37,19 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Activations",
+    "Combined",
     "Detector",
+    "Energy",
+    "Entropy",
+    "GaussianMixture",
     "LatentGaussian",
+    "LatentSubspaces",
+    "Mahalanobis",
+    "Margin",
     "MaxSoftmax",
+    "NearestNeighbors",
     "Verdict",
+    "ViM",
     "Votes",
     "accept",
     "calibrate",

@@ -1,8 +1,4 @@
-"""Applying each class's own function to its rows, with static shapes.
-
-Evaluating every class and selecting costs `classes` times too much, and so does
-`jax.lax.ragged_dot` on a CPU. Here rows are dealt into fixed-size blocks of one class.
-"""
+"""Applying a function to rows in blocks of one static shape."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +9,21 @@ import jax.numpy as jnp
 _LARGEST_BLOCK = 512
 _SYMBOLIC_BLOCK = 32
 _STEP_WORK = 2**26  # Multiplications. With fewer, threads spend the step waking up.
+
+
+def map_blocks(
+    function: Callable[[jax.Array], jax.Array], rows: jax.Array, size: int
+) -> jax.Array:
+    """`function(rows)`, at most `size` rows at a time, which bounds its memory."""
+    n = rows.shape[0]
+    steps = (n + size - 1) // size
+    if not jax.export.is_symbolic_dim(n):
+        if steps == 1:
+            return function(rows)
+        size = -(-n // steps)
+    blocks = jnp.minimum(jnp.arange(steps * size), n - 1).reshape(steps, size)
+    results = jax.lax.map(lambda block: function(rows[block]), blocks)
+    return jax.lax.dynamic_slice_in_dim(jax.lax.collapse(results, 0, 2), 0, n)
 
 
 def _layout(rows: int, classes: int, width: int) -> tuple[int, int, int]:
@@ -37,6 +48,9 @@ def map_by_class(
     classes: int,
 ) -> jax.Array:
     """Row `i` of the result is row `i` of `function(rows, label[i])`.
+
+    Evaluating every class and selecting costs `classes` times too much, and so does
+    `jax.lax.ragged_dot` on a CPU. Here rows are dealt into blocks of one class.
 
     Args:
       function: Maps a block of rows and their one class to a result for each row.

@@ -1,5 +1,6 @@
 """Checks on what users pass in, with errors that name the cause and the fix."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,12 +9,24 @@ import numpy as np
 
 from jaxuq._types import Activations, Array, InputError
 
+LARGEST_NORM = 1e15  # Of a row that methods square in float32.
+
 
 class Signature(NamedTuple):
     """The shape of one row: each layer's width, sorted by name, and the classes."""
 
     widths: tuple[tuple[str, int], ...]
     classes: int
+
+    def narrowed(self, layers: Sequence[str] | None) -> "Signature":
+        """With only the named `layers`, or with all for None."""
+        if layers is None:
+            return self
+        known = [name for name, _ in self.widths]
+        for name in layers:
+            if name not in known:
+                raise InputError(f"`layers` names {name!r}. Choose among {known}.")
+        return self._replace(widths=tuple(w for w in self.widths if w[0] in layers))
 
 
 def _named(activations: Activations) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""The two passes that fit class Gaussians to the correctly classified rows."""
+"""The two passes that fit class Gaussians to a stream of rows."""
 
 import collections
 import functools
@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from jaxuq import _gaussians, _moments, _quantiles
 from jaxuq._gaussians import Gaussians
+from jaxuq._memory import free_bytes
 from jaxuq._stream import Block, Rows, Stream, members_by_group
 from jaxuq._types import InputError
 
@@ -21,12 +21,12 @@ _CLASS_BLOCK = 1024
 _SHARED_BLOCK = 2048
 
 
-def _blocks(stream: Stream, shared: bool) -> Iterator[Block]:
-    """The correctly classified rows, grouped by the covariance that they inform."""
+def _blocks(stream: Stream, shared: bool, only_correct: bool = True) -> Iterator[Block]:
+    """The rows, grouped by the covariance that they inform."""
 
     def group_of(rows: Rows) -> np.ndarray:
-        correct = rows.activations.logits.argmax(1) == rows.labels
-        return np.where(correct, 0 if shared else rows.labels, -1)
+        wrong = only_correct & (rows.activations.logits.argmax(1) != rows.labels)
+        return np.where(wrong, -1, 0 if shared else rows.labels)
 
     return stream.blocks(group_of, _SHARED_BLOCK if shared else _CLASS_BLOCK)
 
@@ -34,16 +34,11 @@ def _blocks(stream: Stream, shared: bool) -> Iterator[Block]:
 def check_memory(stream: Stream, shared: bool) -> None:
     """Refuses a fit that needs more memory than is free, before any is taken."""
     widths = [width for _, width in stream.signature.widths]
-    on_device = jax.local_devices()[0].memory_stats()
-    if on_device:
-        free = on_device["bytes_limit"] - on_device["bytes_in_use"]
-    else:
-        free = psutil.virtual_memory().available
-    free = float(stream.merge_processes(np.minimum, np.float32(free)))
+    free = free_bytes(stream)
 
     def needed(groups: int, block: int) -> int:
         # Moments and waiting rows for each device, the factors, and working copies.
-        copies = 1 if on_device else stream.devices
+        copies = stream.devices if jax.default_backend() == "cpu" else 1
         squares = sum(width**2 for width in widths)
         each = (copies + 1) * squares + copies * block * sum(widths)
         return 4 * (groups * each + 4 * squares)
@@ -82,16 +77,16 @@ def _merge(a: LayerMoments, b: LayerMoments) -> LayerMoments:
 
 
 def fit_gaussians(
-    stream: Stream, shared: bool, ridge: float
+    stream: Stream, shared: bool, ridge: float, only_correct: bool = True
 ) -> tuple[np.ndarray, dict[str, Gaussians]]:
-    """The first pass: each class's count of correct rows, and each layer's Gaussians.
+    """The first pass: each class's count of rows, and each layer's Gaussians.
 
     Every device accumulates the moments of its own rows. Only moments are merged.
     """
     widths, classes = stream.signature
     empty = functools.partial(_init, classes if shared else 1, widths)
     partial: dict[int, dict[Any, LayerMoments]] = collections.defaultdict(dict)
-    for block in _blocks(stream, shared):
+    for block in _blocks(stream, shared, only_correct):
         by_device = partial[block.group]
         moments = by_device.get(block.device) or jax.device_put(empty(), block.device)
         group = block.labels if shared else np.minimum(block.labels, 0)

@@ -86,3 +86,13 @@ def check_detector(detector: Detector) -> None:
             "Expected a detector from jaxuq.fit or jaxuq.load, not "
             f"{type(detector).__name__}. Check the order of the arguments."
         )
+
+
+def check_threshold(detector: Detector) -> None:
+    """Refuses a detector that can rank rows, but not yet accept them."""
+    check_detector(detector)
+    if detector._calibration is None and not detector.method._bounded:
+        raise InputError(
+            f"{type(detector.method).__name__} has no threshold of its own. Set one "
+            "with jaxuq.calibrate(detector, held_out), or `jaxuq fit --held_out`."
+        )

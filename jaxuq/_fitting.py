@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jaxuq._detector import Detector
-from jaxuq._methods import LatentGaussian, Method
+from jaxuq._methods import LatentSubspaces, Method
 from jaxuq._stream import Batches, Stream
 from jaxuq._types import Activations, Array, InputError
 
@@ -23,8 +23,8 @@ def fit(
       labels: The true classes, as indices into the columns of the logits, `[n]` or
         `[n, 1]`, or one-hot.
       method: The settings, such as `LatentGaussian(alpha=3, beta=50)`. The default is
-        the recommended method, which a later release may improve on: name a method to
-        keep it.
+        the recommended method, now `LatentSubspaces()`. A later release may improve on
+        it: name a method to keep it.
 
     Raises:
       ValueError: For rows that are not finite, labels out of range, a class with too
@@ -39,15 +39,15 @@ def fit_batches(
     """Gives the detector that `fit` would, without holding all the rows at once.
 
     Args:
-      batches: Pairs `(activations, labels)` of any sizes. Most methods read them
-        twice, so pass a list, a data loader, or a function that returns a fresh
-        iterator.
+      batches: Pairs `(activations, labels)` of any sizes. `LatentGaussian` and
+        `Combined` read them more than once, and so need a list, a data loader, or a
+        function that returns a fresh iterator.
       method: As for `fit`.
     """
     method = _chosen(method)
-    if isinstance(batches, Iterator) and method._passes > 1:
+    if isinstance(batches, Iterator) and method._rereads:
         raise InputError(
-            f"{type(method).__name__} reads the batches {method._passes} times, but "
+            f"{type(method).__name__} reads the batches more than once, but "
             f"this {type(batches).__name__} can be read only once. Pass a list, or a "
             "function that makes it afresh: fit_batches(lambda: my_batches())."
         )
@@ -56,7 +56,7 @@ def fit_batches(
 
 def _chosen(method: Method | None) -> Method:
     if method is None:
-        return LatentGaussian()
+        return LatentSubspaces()
     if not isinstance(method, Method):
         raise InputError(
             f"`method` must be settings such as jaxuq.LatentGaussian(), not {method!r}."
@@ -65,6 +65,6 @@ def _chosen(method: Method | None) -> Method:
 
 
 def _fit(batches: Callable[[], Batches], method: Method) -> Detector:
-    stream = Stream(batches)
+    stream = Stream(batches, method.layers)
     with jax.set_mesh(None):  # Each device works alone; `stream` recalls the mesh.
-        return Detector(method, stream.signature, method._fit(stream))
+        return Detector(method, stream.signature, method._state_for(stream))

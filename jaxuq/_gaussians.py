@@ -10,14 +10,15 @@ import jax.numpy as jnp
 
 from jaxuq import _linalg, _moments
 from jaxuq._blocks import map_by_class
+from jaxuq._types import Array
 
 
 class Gaussians(NamedTuple):
     """Means in two parts, as `_moments.Estimate` has them, and factored precisions."""
 
-    mean: jax.Array  # [classes, width]
-    remainder: jax.Array  # [classes, width]
-    whitener: jax.Array  # [classes, width, width], or [1, width, width] if shared
+    mean: Array  # [classes, width]
+    remainder: Array  # [classes, width]
+    whitener: Array  # [classes, width, width], or [1, width, width] if shared
 
 
 @jax.jit

@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from jaxuq._types import Array
+
 # A symmetric matrix, as bands of columns that each run from the diagonal downwards.
 Symmetric = tuple[jax.Array, ...]
 
+TINY = 1e-30  # Added under a square root, whose slope at zero is infinite.
 _PANEL = 128
 
 
@@ -22,14 +25,27 @@ def _panels(width: int, most: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([*range(0, width, step), width]))
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+def dot(a: Array, b: Array) -> jax.Array:
+    """A matrix product in full float32."""
     return jnp.dot(a, b, precision="highest")
+
+
+def lengths(rows: Array) -> jax.Array:
+    """The length of each row, never quite zero."""
+    return jnp.sqrt(jnp.square(rows).sum(1) + TINY)
+
+
+@jax.jit
+def normalized(rows: Array) -> jax.Array:
+    """`rows` at unit length. A row of zeros stays as it is."""
+    squares = jnp.square(rows).sum(1, keepdims=True)
+    return jax.lax.rsqrt(jnp.where(squares > TINY, squares, 1)) * rows
 
 
 def gram(rows: jax.Array) -> Symmetric:
     """`rowsᵀ rows`."""
     panels = _panels(rows.shape[1], most=4)
-    return tuple(_dot(rows[:, start:].T, rows[:, start:stop]) for start, stop in panels)
+    return tuple(dot(rows[:, start:].T, rows[:, start:stop]) for start, stop in panels)
 
 
 def lower(matrix: Symmetric) -> jax.Array:
@@ -50,7 +66,7 @@ def whitener(covariance: jax.Array) -> jax.Array:
     return lower(tuple(band(*panel) for panel in _panels(width, most=4))).T
 
 
-def squared_norms(rows: jax.Array, uppers: jax.Array, index: jax.Array) -> jax.Array:
+def squared_norms(rows: jax.Array, uppers: Array, index: jax.Array) -> jax.Array:
     """`‖row U‖²` for each of the `rows`, with `U = uppers[index]` upper triangular."""
     count, width = rows.shape
     in_cache = not jax.export.is_symbolic_dim(count) and count <= 512
@@ -58,5 +74,5 @@ def squared_norms(rows: jax.Array, uppers: jax.Array, index: jax.Array) -> jax.A
     for start, stop in _panels(width, most=8 if in_cache else 4):
         corner = (index, jnp.zeros_like(index), jnp.full_like(index, start))
         panel = jax.lax.dynamic_slice(uppers, corner, (1, stop, stop - start))[0]
-        total += jnp.square(_dot(rows[:, :stop], panel)).sum(1)
+        total += jnp.square(dot(rows[:, :stop], panel)).sum(1)
     return total

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxuq import _gaussians
 from jaxuq._checks import conform
-from jaxuq._detector import Calibration, Detector, check_detector
+from jaxuq._detector import Calibration, Detector, check_detector, check_threshold
 from jaxuq._methods import LatentGaussian
 from jaxuq._methods.base import Evidence, Trust
 from jaxuq._sharding import map_rows
@@ -49,9 +49,10 @@ def _judge_rows(detector: Detector, rows: Activations) -> Judgement:
     def floored(trust: Trust, lowest: float) -> Trust:
         return jax.tree.map(lambda x: jnp.where(sound, x, lowest), trust)
 
-    scores, raw = floored(evidence.score, method._lowest), floored(evidence.raw, LOWEST)
-    if calibration is None:
-        accepted, p_value = scores.total > method._cutoff, None
+    scores = floored(evidence.score, 0 if method._bounded else LOWEST)
+    raw = floored(evidence.raw, LOWEST)
+    if calibration is None:  # `check_threshold` guards an unbounded method's verdict.
+        accepted, p_value = scores.total > 0.5, None
     else:
         group = jnp.minimum(prediction, len(calibration.threshold) - 1)
         accepted = raw.total >= calibration.threshold[group]
@@ -109,8 +110,10 @@ def score(
 def accept(detector: Detector, activations: Activations) -> jax.Array:
     """Whether to trust each prediction, `[n]` of bool.
 
-    A calibrated detector uses its threshold. Any other accepts a score above 0.5.
+    A calibrated detector uses its threshold. Until then, a method whose scores lie from
+    0 to 1 accepts those above 0.5, and any other raises a `ValueError`.
     """
+    check_threshold(detector)
     return judge(detector, activations).verdict.accepted
 
 
@@ -120,7 +123,8 @@ def explain(
     """Each layer's part in the score, `[n]` by name. The least part is most to blame.
 
     For `LatentGaussian` the parts multiply to the score. With `raw` they are positions
-    on the ramp instead: 0 at the percentile `alpha`, 1 at `beta`, and unbounded.
+    on the ramp instead: 0 at the percentile `alpha`, 1 at `beta`, and unbounded. For
+    every other method the `raw` parts add up to the raw score.
     """
     evidence = judge(detector, activations).evidence
     return (evidence.raw if raw else evidence.score).parts
@@ -189,7 +193,7 @@ def guard(
       A function with the arguments of `forward`, to wrap in `jax.jit`. It is also a
       pytree: pass it to a jitted function to keep large weights out of the program.
     """
-    check_detector(detector)
+    check_threshold(detector)
     if jax.tree_util.all_leaves([forward]):
         forward = jax.tree_util.Partial(forward)
     return jax.tree_util.Partial(_guarded, forward, detector)

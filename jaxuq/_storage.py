@@ -17,7 +17,7 @@ import safetensors.numpy
 from jaxuq._checks import Signature
 from jaxuq._detector import Calibration, Detector, check_detector
 from jaxuq._files import atomic
-from jaxuq._methods import METHODS, name_of
+from jaxuq._methods import METHODS, Combined, Method, name_of
 from jaxuq._types import InputError, PyTree
 
 FORMAT_VERSION = 1
@@ -30,6 +30,13 @@ def _by_name(detector: Detector) -> dict[str, Any]:
         jax.tree_util.keystr(path[1:], simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(arrays)
     }
+
+
+def _described(method: Method) -> dict[str, Any]:
+    settings = {f.name: getattr(method, f.name) for f in dataclasses.fields(method)}
+    if isinstance(method, Combined):
+        settings["methods"] = [_described(member) for member in method.methods]
+    return {"method": name_of(method), "settings": settings}
 
 
 def _checksum(description: str, tensors: Mapping[str, np.ndarray]) -> str:
@@ -45,8 +52,7 @@ def save(detector: Detector, path: str | os.PathLike[str]) -> None:
     calibration = detector._calibration
     description = json.dumps(
         {
-            "method": name_of(detector.method),
-            "settings": dataclasses.asdict(detector.method),
+            **_described(detector.method),
             "layers": detector.layers,
             "classes": detector._signature.classes,
             "calibration": calibration and dict(calibration.goal),
@@ -109,6 +115,19 @@ def _check_format(path: str | os.PathLike[str], metadata: Mapping[str, str]) -> 
         raise _newer(path, f"format version {version}")
 
 
+def _method(
+    path: str | os.PathLike[str], method: str, settings: dict[str, Any]
+) -> Method:
+    if method not in METHODS:
+        raise _newer(path, f"the method {method!r}")
+    known = {field.name for field in dataclasses.fields(METHODS[method])}
+    if unknown := settings.keys() - known:
+        raise _newer(path, f"the setting {min(unknown)!r}")
+    if METHODS[method] is Combined:
+        settings["methods"] = [_method(path, **one) for one in settings["methods"]]
+    return METHODS[method](**settings)
+
+
 def _skeleton(
     path: str | os.PathLike[str],
     method: str,
@@ -118,12 +137,7 @@ def _skeleton(
     calibration: dict[str, float] | None,
 ) -> Detector:
     """The described detector, with the shape of each array in its place."""
-    if method not in METHODS:
-        raise _newer(path, f"the method {method!r}")
-    known = {field.name for field in dataclasses.fields(METHODS[method])}
-    if unknown := settings.keys() - known:
-        raise _newer(path, f"the setting {min(unknown)!r}")
-    chosen = METHODS[method](**settings)
+    chosen = _method(path, method, settings)
     signature = Signature(tuple(sorted(layers.items())), classes)
     detector = Detector(chosen, signature, chosen._shapes(signature))
     if calibration is None:

@@ -18,11 +18,16 @@ _SLICE = 2**16  # Rows of a large batch that are converted and checked at a time
 
 
 class Rows(NamedTuple):
-    """Finite float32 rows and int32 labels in NumPy, and the device they came from."""
+    """Finite float32 rows and int32 labels in NumPy, and where they came from."""
 
     activations: Activations
     labels: np.ndarray
+    position: np.ndarray  # Among all processes' rows.
     device: Any
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        chosen = self.activations[rows], self.labels[rows], self.position[rows]
+        return Rows(*chosen, self.device)
 
 
 class Block(NamedTuple):
@@ -38,20 +43,23 @@ class Stream:
     """This process's training rows, as often as a method asks for them.
 
     Attributes:
-      signature: The shape of a row, taken from the first batch.
+      signature: The shape of a row, taken from the first batch's chosen `layers`.
       devices: How many of this process's devices hold rows.
+      distributed: Whether other processes hold rows too.
     """
 
-    def __init__(self, batches: Callable[[], Batches]) -> None:
+    def __init__(
+        self, batches: Callable[[], Batches], layers: Sequence[str] | None = None
+    ) -> None:
         self._batches = functools.partial(_under_mesh, jax.sharding.get_mesh(), batches)
         rest = self._batches()
         first = next(rest, None)
         if first is None:
             raise InputError("There are no batches to fit on. Pass at least one.")
         activations, _ = _pair(first)
-        self.signature = _checks.signature_of(activations)
+        self.signature = _checks.signature_of(activations).narrowed(layers)
         self.devices = _sharding.local_device_count(first)
-        self._distributed = _sharding.spans_processes(first)
+        self.distributed = _sharding.spans_processes(first)
         self._begun: Iterator[Any] | None = _prepend(first, rest)
         self._rows: int | None = None
 
@@ -60,7 +68,7 @@ class Stream:
         seen = 0
         for batch in batches:
             activations, labels = _pair(batch)
-            if _sharding.spans_processes(batch) != self._distributed:
+            if _sharding.spans_processes(batch) != self.distributed:
                 raise InputError(
                     "Some batches are global arrays and some belong to one process. "
                     "Make them all global; a short one can be replicated."
@@ -104,11 +112,20 @@ class Stream:
             rows = jax.tree.map(_checks.as_float32, activations[part])
             if self._rows is None:
                 _checks.check_finite(rows, first + start)
-            yield Rows(rows, labels[part], device)
+            position = first + start + np.arange(len(rows.logits))
+            yield Rows(rows, labels[part], position, device)
+
+    def mapped(
+        self,
+        change: Callable[[Rows], Rows],
+        signature: _checks.Signature | None = None,
+    ) -> "Stream":
+        """These rows after `change`, which may give them another `signature`."""
+        return _Mapped(self, change, signature or self.signature)
 
     def merge_processes(self, merge: Callable[[T, T], T], local: T) -> T:
         """Merges a statistic over the processes that share these rows, if any do."""
-        return _sharding.merge_processes(merge, local) if self._distributed else local
+        return _sharding.merge_processes(merge, local) if self.distributed else local
 
     def blocks(
         self, group_of: Callable[[Rows], np.ndarray], size: int
@@ -138,6 +155,17 @@ class Stream:
     def _empty_block(self, size: int, group: int, device: Any) -> Block:
         layers = {name: _aligned(size, width) for name, width in self.signature.widths}
         return Block(layers, np.full(size, -1, np.int32), group, device)
+
+
+class _Mapped(Stream):
+    def __init__(
+        self, source: Stream, change: Callable[[Rows], Rows], shape: _checks.Signature
+    ) -> None:
+        self._source, self._change, self.signature = source, change, shape
+        self.devices, self.distributed = source.devices, source.distributed
+
+    def __iter__(self) -> Iterator[Rows]:
+        return map(self._change, self._source)
 
 
 def members_by_group(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

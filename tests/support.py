@@ -10,6 +10,16 @@ METHODS = {
     "latent": jaxuq.LatentGaussian(),
     "shared": jaxuq.LatentGaussian(covariance="shared"),
     "softmax": jaxuq.MaxSoftmax(),
+    "subspaces": jaxuq.LatentSubspaces(patches=4, rows=3000),
+    "margin": jaxuq.Margin(),
+    "entropy": jaxuq.Entropy(),
+    "energy": jaxuq.Energy(),
+    "mahalanobis": jaxuq.Mahalanobis(normalize=True),
+    "relative": jaxuq.Mahalanobis(relative=True),
+    "knn": jaxuq.NearestNeighbors(5, rows=300),
+    "vim": jaxuq.ViM(),
+    "mixture": jaxuq.GaussianMixture(2, dimensions=8),
+    "combined": jaxuq.Combined([jaxuq.Mahalanobis(layers=["a"]), jaxuq.Margin()]),
 }
 
 
@@ -27,6 +37,13 @@ def blobs(rows=200, seed=0, widths=(6, 10), classes=3, noise=1.5):
         layers[name] = (means[labels] + draws).astype(np.float32)
     logits = 5 * np.eye(classes)[labels] + noise * random.normal(size=(rows, classes))
     return jaxuq.Activations(layers, logits.astype(np.float32)), labels
+
+
+def guarded(detector):
+    """The detector, calibrated if its method has no threshold of its own."""
+    if detector.method._bounded:
+        return detector
+    return jaxuq.calibrate(detector, blobs(seed=3)[0])
 
 
 def copied(rows):

@@ -102,6 +102,7 @@ def test_the_error_bound_holds_and_is_not_idle():
 
 
 @pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize("detector", ["latent", "softmax", "subspaces"], indirect=True)
 def test_accepted_rows_pass_an_exact_binomial_test(detector, per_class):
     guard = jaxuq.calibrate(
         detector, POOL, labels=POOL_LABELS, max_error=0.08, per_class=per_class

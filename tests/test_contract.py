@@ -1,11 +1,13 @@
 """What holds for every method."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import METHODS, blobs, copied
+from support import METHODS, blobs, copied, guarded
 
 import jaxuq
 from jaxuq import _methods
@@ -38,14 +40,41 @@ def test_a_detector_is_a_pytree_of_arrays(detector):
     assert detector.layers == {"a": 6, "b": 10}
 
 
-def test_right_answers_score_higher(detector):
-    test, labels = blobs(seed=2, noise=3)
-    right = test.logits.argmax(1) == labels
-    raw = np.asarray(jaxuq.score(detector, test, raw=True))
-    assert jaxuq.metrics.auroc(raw[right], raw[~right]) > 0.7
-    score = np.asarray(jaxuq.score(detector, test))
+def test_familiar_rows_score_higher(detector):
+    """A blend of two inputs is between the classes in its layers and its logits."""
+    blend = jax.tree.map(lambda x: 0.6 * x - 0.4 * x[::-1], TEST)
+    raw, novel = (np.asarray(jaxuq.score(detector, x, raw=True)) for x in (TEST, blend))
+    assert jaxuq.metrics.auroc(raw, novel) > 0.7
+    score = np.asarray(jaxuq.score(detector, TEST))
     assert (np.diff(score[np.argsort(raw)]) >= -1e-6).all()
-    np.testing.assert_array_equal(jaxuq.accept(detector, test), score > 0.5)
+
+
+def test_an_uncalibrated_detector_accepts_above_a_half_or_says_to_calibrate(detector):
+    if detector.method._bounded:
+        expected = jaxuq.score(detector, TEST) > 0.5
+        np.testing.assert_array_equal(jaxuq.accept(detector, TEST), expected)
+        return
+    with pytest.raises(ValueError, match=r"no threshold.*jaxuq\.calibrate"):
+        jaxuq.accept(detector, TEST)
+    with pytest.raises(ValueError, match="no threshold"):
+        jaxuq.guard(lambda x: x, detector)
+
+
+def test_the_parts_make_up_the_score(detector):
+    paper = isinstance(detector.method, jaxuq.LatentGaussian)
+    parts = list(jaxuq.explain(detector, TEST, raw=not paper).values())
+    whole = np.prod(parts, 0) if paper else np.sum(parts, 0)
+    expected = jaxuq.score(detector, TEST, raw=not paper)
+    np.testing.assert_allclose(whole, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_a_choice_of_layers_is_as_if_there_were_no_others(method):
+    chosen = jaxuq.fit(TRAIN, LABELS, dataclasses.replace(method, layers=["a"]))
+    alone = jaxuq.Activations({"a": TRAIN.layers["a"]}, TRAIN.logits)
+    assert chosen.layers == {"a": 6}
+    chex.assert_trees_all_equal(chosen._state, jaxuq.fit(alone, LABELS, method)._state)
+    with pytest.raises(ValueError, match=r"names 'c'.*\['a', 'b'\]"):
+        jaxuq.fit(TRAIN, LABELS, dataclasses.replace(method, layers="c"))
 
 
 def test_jit_and_vmap_change_nothing(detector):
@@ -100,21 +129,21 @@ def test_batches_give_the_same_detector(method, size):
     batches = [
         (TRAIN[order[i : i + size]], LABELS[order[i : i + size]]) for i in starts
     ]
-    rows = np.sort(order)
-    whole = jaxuq.fit(TRAIN[rows], LABELS[rows], method)
+    whole = jaxuq.fit(TRAIN[order], LABELS[order], method)
     scores = (jaxuq.score(d, TEST) for d in (jaxuq.fit_batches(batches, method), whole))
     np.testing.assert_allclose(*scores, atol=1e-3)
 
 
 def test_a_dead_unit_that_wakes_gains_no_trust(method):
     train, asleep = copied(TRAIN), copied(TEST)
-    train.layers["a"][:, 2] = asleep.layers["a"][:, 2] = 0
     awake = copied(asleep)
-    awake.layers["a"][:, 2] = 5
+    for name in TRAIN.layers:
+        train.layers[name][:, 2] = asleep.layers[name][:, 2] = 0
+        awake.layers[name][:, 2] = 5
     detector = jaxuq.fit(train, LABELS, method)
     before, after = (jaxuq.score(detector, x, raw=True) for x in (asleep, awake))
     assert np.isfinite(after).all()
-    if isinstance(method, jaxuq.MaxSoftmax):
+    if not jax.tree.leaves(detector) or getattr(method, "relative", False):
         np.testing.assert_array_equal(after, before)
     else:
         assert (after < before).all()
@@ -144,13 +173,13 @@ def test_a_row_that_is_not_finite(method, detector, value):
     test = copied(TEST)
     test.layers["a"][5, 0] = test.logits[9, 1] = value
     sound = ~np.isin(np.arange(200), [5, 9])
-    for guard in (detector, jaxuq.calibrate(detector, TEST)):
+    for guard in (guarded(detector), jaxuq.calibrate(detector, TEST)):
         np.testing.assert_array_equal(
             jaxuq.accept(guard, test), jaxuq.accept(guard, TEST) & sound
         )
-    np.testing.assert_allclose(
-        jaxuq.score(detector, test), jaxuq.score(detector, TEST) * sound, atol=1e-6
-    )
+    lowest = 0 if method._bounded else np.finfo(np.float32).min
+    expected = np.where(sound, jaxuq.score(detector, TEST), lowest)
+    np.testing.assert_allclose(jaxuq.score(detector, test), expected, atol=1e-6)
     raw = np.asarray(jaxuq.score(detector, test, raw=True))
     assert -np.inf < raw[~sound].max() < raw[sound].min()
     with pytest.raises(ValueError, match=r"Layer 'a' .* row 5"):
@@ -192,7 +221,7 @@ def test_a_label_out_of_range_is_named(method, value):
 
 def test_no_rows_give_an_empty_result(detector):
     assert jaxuq.score(detector, TEST[:0]).shape == (0,)
-    assert jaxuq.accept(detector, TEST[:0]).dtype == bool
+    assert jaxuq.accept(guarded(detector), TEST[:0]).dtype == bool
     assert jaxuq.p_value(jaxuq.calibrate(detector, TEST), TEST[:0]).shape == (0,)
 
 

@@ -8,7 +8,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from support import blobs
+from support import METHODS, blobs
 
 import jaxuq
 
@@ -20,20 +20,27 @@ def batches(*sizes):
         yield TRAIN[rows], LABELS[rows]
 
 
-def test_new_batch_sizes_compile_nothing(caplog):
-    expected = jaxuq.fit(TRAIN, LABELS)
+@pytest.fixture(params=["latent", "subspaces"])
+def method(request):
+    """One that accumulates moments, and one that keeps a sample."""
+    return METHODS[request.param]
+
+
+def test_new_batch_sizes_compile_nothing(method, caplog):
+    expected = jaxuq.fit(TRAIN, LABELS, method)
     with jax.log_compiles():
         jax.jit(lambda x: x)(0)  # Shows that a compilation would be seen.
-        found = jaxuq.fit_batches(lambda: batches(*range(60)))
+        found = jaxuq.fit_batches(lambda: batches(*range(60)), method)
     assert caplog.text.count("Compiling") == 1
     chex.assert_trees_all_equal(found, expected)
 
 
-def test_host_memory_does_not_follow_the_rows():
+def test_host_memory_does_not_follow_the_rows(method):
     def peak(repeats):
         tracemalloc.start()
         jaxuq.fit_batches(
-            lambda: ((jax.tree.map(np.array, TRAIN), LABELS) for _ in range(repeats))
+            lambda: ((jax.tree.map(np.array, TRAIN), LABELS) for _ in range(repeats)),
+            method,
         )
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
@@ -43,27 +50,28 @@ def test_host_memory_does_not_follow_the_rows():
     assert peak(150) < 1.25 * peak(15)
 
 
-def test_a_loader_may_reuse_its_buffers():
+def test_a_loader_may_reuse_its_buffers(method):
     def reusing():
         buffer = jax.tree.map(np.array, TRAIN[:100])
         for rows, labels in batches(*[100] * 35):
             jax.tree.map(np.copyto, buffer, rows)
             yield buffer, labels
 
-    chex.assert_trees_all_equal(jaxuq.fit_batches(reusing), jaxuq.fit(TRAIN, LABELS))
+    found = jaxuq.fit_batches(reusing, method)
+    chex.assert_trees_all_equal(found, jaxuq.fit(TRAIN, LABELS, method))
 
 
 def test_an_iterator_is_refused_unread_where_two_passes_are_needed():
     once = batches(100)
     with pytest.raises(ValueError, match=r"can be read only once.*lambda"):
         jaxuq.fit_batches(once, jaxuq.LatentGaussian())
-    assert jaxuq.fit_batches(once, jaxuq.MaxSoftmax()).layers == {"a": 6, "b": 10}
+    assert jaxuq.fit_batches(once).layers == {"a": 6, "b": 10}
 
 
 def test_a_disguised_iterator_is_caught():
     once = batches(100)
     with pytest.raises(ValueError, match="3600 rows on the first pass and 0"):
-        jaxuq.fit_batches(lambda: once)
+        jaxuq.fit_batches(lambda: once, jaxuq.LatentGaussian())
 
 
 def test_a_fit_too_large_for_memory_is_refused_with_a_remedy():

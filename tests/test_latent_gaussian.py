@@ -169,10 +169,15 @@ def test_the_warning_follows_the_harm_and_not_the_rows_per_unit():
     narrow, wide = (
         functools.partial(blobs, 24 * d, widths=(d,), noise=0) for d in (8, 200)
     )
+
+    def kept(rows):
+        detector = jaxuq.fit(*rows(), jaxuq.LatentGaussian())
+        return jaxuq.accept(detector, rows(seed=1)[0]).mean()
+
     with warnings.catch_warnings(action="error"):
-        assert jaxuq.accept(jaxuq.fit(*narrow()), narrow(seed=1)[0]).mean() > 0.7
+        assert kept(narrow) > 0.7
     with pytest.warns(UserWarning, match="too tight"):
-        assert jaxuq.accept(jaxuq.fit(*wide()), wide(seed=1)[0]).mean() < 0.7
+        assert kept(wide) < 0.7
 
 
 def test_a_layer_that_never_varies_trusts_only_its_one_value():

@@ -47,9 +47,8 @@ def test_fit_and_score_equal_the_library(command):
         table["p_value"], jaxuq.p_value(DETECTOR, TEST), atol=1e-6
     )
     np.testing.assert_array_equal(table["accepted"], jaxuq.accept(DETECTOR, TEST))
-    np.testing.assert_allclose(
-        table["part:a"] * table["part:b"], table["score"], atol=1e-6
-    )
+    for name, part in jaxuq.explain(DETECTOR, TEST).items():
+        np.testing.assert_allclose(table[f"part:{name}"], part, atol=1e-6)
     parts = jaxuq.explain(DETECTOR, TEST, raw=True)
     np.testing.assert_array_equal(
         table["weakest_layer"], np.where(parts["a"] <= parts["b"], "a", "b")
@@ -61,6 +60,7 @@ def test_flags_reach_the_detector(command):
     command(
         "fit",
         "train.npz",
+        "--method=latent",
         *settings,
         "--held_out=held.npz",
         "--max_error=0.3",
@@ -71,6 +71,16 @@ def test_flags_reach_the_detector(command):
         1, 20, ridge=0.1, covariance="shared"
     )
     assert (detector.layers, detector.raw_threshold.shape) == ({"b": 10}, (3,))
+
+
+def test_an_unbounded_method_and_a_combination(command, folder):
+    command("fit", "train.npz", "--method=knn", "--k=3", "--held_out=held.npz")
+    assert jaxuq.load("detector.safetensors").method == jaxuq.NearestNeighbors(3)
+    command("report", "detector.safetensors", "test.npz")
+    assert "of 200 rows are accepted" in (folder / "report.html").read_text("utf-8")
+    command("fit", "train.npz", "--method=mahalanobis,margin", "--relative")
+    expected = jaxuq.Combined([jaxuq.Mahalanobis(relative=True), jaxuq.Margin()])
+    assert jaxuq.load("detector.safetensors").method == expected
 
 
 def test_bfloat16_bad_rows_and_no_rows(command):
@@ -148,6 +158,7 @@ def test_the_report_is_self_contained_and_right(command, folder):
         ("fit train.npz --held_out=./train.npz", "is a training file"),
         ("fit train.npz --held_out=held.npz --keep=0.999", "at least 999"),
         ("fit train.npz --method=softmax --ridge=1", "only to --method=latent"),
+        ("fit train.npz --method=energy", "no threshold of its own"),
         ("fit train.npz --out=train.npz", "also an input"),
         ("score test.npz guard", "not a safetensors file"),
         ("score guard narrow.npz", "narrow.npz: Layer 'b' has width 6"),

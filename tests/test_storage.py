@@ -29,7 +29,7 @@ def test_files_of_version_1_still_open(name):
 
 
 def test_a_fresh_process_gives_the_same_scores(tmp_path):
-    rows, labels = blobs(600)
+    rows, labels = blobs(1200)
     rows = jaxuq.Activations({"block/0 é": rows.layers["a"]}, rows.logits)
     detector = jaxuq.fit(rows, labels)
     jaxuq.save(detector, tmp_path / "new" / "guard")

@@ -1,5 +1,6 @@
 """`jaxuq fit`: a detector from saved activations."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,38 @@ from jaxuq import _checks
 from jaxuq._calibration import calibrate, check_goal
 from jaxuq._cli import options
 from jaxuq._fitting import fit_batches
-from jaxuq._methods import METHODS, Method
+from jaxuq._methods import METHODS, Combined, Method
 from jaxuq._offline import saved
 from jaxuq._storage import save
 from jaxuq._types import Activations, InputError
 
 ARGUMENTS = "TRAIN..."
 
-_LATENT = ("percentiles", "ridge", "covariance", "rare_classes")
+_NAMES = [name for name, kind in METHODS.items() if kind is not Combined]
+_COUNTS = {
+    "rows": "The most training rows to sample.",
+    "patches": "The most patches for a class, in subspaces.",
+    "components": "The most Gaussians for a class, in mixture.",
+    "dimensions": "Principal axes, in mixture and vim.",
+    "k": "Which neighbour knn measures to.",
+}
+_SWITCHES = {
+    "relative": "Measure mahalanobis against one Gaussian for all rows.",
+    "normalize": "Unit-length rows, in mahalanobis; --nonormalize for knn without.",
+}
+_SETTINGS = ("percentiles", "ridge", "covariance", "rare_classes", *_COUNTS, *_SWITCHES)
 _CALIBRATION = ("keep", "per_class", "max_error", "confidence")
 
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("out", "detector.safetensors", "The file to write.", values)
     flags.DEFINE_list("layers", None, "Arrays to use. By default, all.", values)
-    flags.DEFINE_enum("method", "latent", METHODS, " or ".join(METHODS) + ".", values)
+    text = f"One of {', '.join(_NAMES)}, or several to combine."
+    flags.DEFINE_string("method", "subspaces", text, values)
+    for name, text in _COUNTS.items():
+        flags.DEFINE_integer(name, None, text, flag_values=values)
+    for name, text in _SWITCHES.items():
+        flags.DEFINE_bool(name, None, text, values)
     flags.DEFINE_string("percentiles", None, "Alpha and beta, such as 3,50.", values)
     flags.DEFINE_string("covariance", None, "full, or shared by all classes.", values)
     flags.DEFINE_string("rare_classes", None, "error, or always reject them.", values)
@@ -45,16 +63,28 @@ def _given(values: flags.FlagValues, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: values[name].value for name in names if values[name].present}
 
 
+def _takes(name: str, setting: str) -> bool:
+    fields = [field.name for field in dataclasses.fields(METHODS[name])]
+    return ("alpha" if setting == "percentiles" else setting) in fields
+
+
 def _method(values: flags.FlagValues) -> Method:
-    settings = _given(values, _LATENT)
-    if settings and values.method != "latent":
-        raise InputError(f"--{next(iter(settings))} applies only to --method=latent.")
+    names = options.choices("method", values.method, _NAMES)
+    settings = _given(values, _SETTINGS)
+    for setting in settings:
+        if not any(_takes(name, setting) for name in names):
+            takers = " or ".join(name for name in _NAMES if _takes(name, setting))
+            raise InputError(f"--{setting} applies only to --method={takers}.")
     if settings.pop("percentiles", None) is not None:
         pair, *others = options.percentiles(values.percentiles)
         if others:
             raise InputError("--percentiles takes one pair here, such as 3,50.")
         settings["alpha"], settings["beta"] = pair
-    return METHODS[values.method](**settings)
+    methods = [
+        METHODS[name](**{k: v for k, v in settings.items() if _takes(name, k)})
+        for name in names
+    ]
+    return Combined(methods) if len(methods) > 1 else methods[0]
 
 
 def run(values: flags.FlagValues, paths: list[str]) -> None:
@@ -62,6 +92,11 @@ def run(values: flags.FlagValues, paths: list[str]) -> None:
     if (asked := _given(values, _CALIBRATION)) and not values.held_out:
         raise InputError(
             f"--{next(iter(asked))} needs --held_out=FILE: rows kept out of training."
+        )
+    if not method._bounded and not values.held_out:
+        raise InputError(
+            f"--method={values.method} has no threshold of its own. Set one with "
+            "--held_out=FILE: rows kept out of training."
         )
     if values.held_out and any(Path(values.held_out).samefile(p) for p in paths):
         raise InputError(

@@ -76,7 +76,7 @@ def _dropouts(text: str) -> list[float]:
     return list(dict.fromkeys(rates))
 
 
-def _choices(name: str, text: str, known: Sequence[str]) -> tuple[str, ...]:
+def choices(name: str, text: str, known: Sequence[str]) -> tuple[str, ...]:
     chosen = tuple(dict.fromkeys(item.replace("-", "_") for item in items(text)))
     if not chosen or not set(chosen) <= set(known):
         raise InputError(f"--{name} takes any of {','.join(known)}, not {text!r}.")
@@ -133,14 +133,14 @@ def all_settings(
             f"--target_accuracy must lie from 0 to 1, not {values.target_accuracy}."
         )
     given = values.percentiles and percentiles(" ".join(values.percentiles))
-    parts = _choices("authors", values.authors, authors.PARTS) if values.authors else ()
+    parts = choices("authors", values.authors, authors.PARTS) if values.authors else ()
     archs = dict.fromkeys(map(_arch, items(values.arch) or [values.arch]))
     return [
         Settings(
             arch=arch,
             dropout=rate,
             percentiles=given or published(arch).percentiles,
-            methods=_choices("methods", values.methods, judges.NAMES),
+            methods=choices("methods", values.methods, judges.NAMES),
             passes=values.passes,
             members=values.members,
             seed=values.seed,
@@ -179,7 +179,7 @@ def check_plans(dataset: Dataset, plans: Sequence[Settings]) -> None:
         depth, width = settings.arch
         weights = (pixels + (depth - 1) * width) * width
         floats = weights * (3 * judges.members_needed(settings) + 4)
-        if "latent" in settings.methods:
+        if {"latent", "combined", "subspaces", "mixture"} & set(settings.methods):
             floats += depth * width * (rows + 2 * len(dataset.classes) * width)
         if 4 * floats > (free := psutil.virtual_memory().available):
             raise InputError(

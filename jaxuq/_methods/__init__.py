@@ -1,11 +1,29 @@
-"""The detection methods, one to a file."""
+"""The detection methods."""
 
 from jaxuq._methods.base import Method
+from jaxuq._methods.combined import Combined
+from jaxuq._methods.gaussian_mixture import GaussianMixture
 from jaxuq._methods.latent_gaussian import LatentGaussian
-from jaxuq._methods.max_softmax import MaxSoftmax
+from jaxuq._methods.latent_subspaces import LatentSubspaces
+from jaxuq._methods.logit_scores import Energy, Entropy, Margin, MaxSoftmax
+from jaxuq._methods.mahalanobis import Mahalanobis
+from jaxuq._methods.nearest_neighbors import NearestNeighbors
+from jaxuq._methods.vim import ViM
 
 # The names stand in saved files and on command lines, so they never change.
-METHODS: dict[str, type[Method]] = {"latent": LatentGaussian, "softmax": MaxSoftmax}
+METHODS: dict[str, type[Method]] = {
+    "subspaces": LatentSubspaces,
+    "latent": LatentGaussian,
+    "softmax": MaxSoftmax,
+    "margin": Margin,
+    "entropy": Entropy,
+    "energy": Energy,
+    "mahalanobis": Mahalanobis,
+    "knn": NearestNeighbors,
+    "vim": ViM,
+    "mixture": GaussianMixture,
+    "combined": Combined,
+}
 
 
 def name_of(method: Method) -> str:

@@ -1,14 +1,16 @@
-"""What a detection method provides."""
+"""What a detection method provides, and the parts that most of them share."""
 
 import abc
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from jaxuq._checks import Signature
+from jaxuq._checks import LARGEST_NORM, Signature
 from jaxuq._stream import Stream
-from jaxuq._types import Activations, PyTree
+from jaxuq._types import Activations, Array, InputError, PyTree
 
 
 class Trust(NamedTuple):
@@ -30,12 +32,51 @@ class Evidence(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Method(abc.ABC):
-    """The settings of a detection method. Its fitted state is arrays alone."""
+    """The settings of a detection method. Its fitted state is arrays alone.
 
-    _passes: ClassVar[int]  # How often `_fit` reads the rows.
+    Attributes:
+      layers: The names of the layers to use. By default, all that `fit` is given.
+    """
+
+    layers: Sequence[str] | None = dataclasses.field(default=None, kw_only=True)
+
+    _rereads: ClassVar[bool] = False  # Whether `_fit` reads the rows more than once.
+    _bounded: ClassVar[bool] = False  # Scores lie in [0, 1], and above ½ are accepted.
+    _needs_layers: ClassVar[bool] = True
     _tunable: ClassVar[tuple[str, ...]] = ()  # Settings that `_fit` does not read.
-    _lowest: ClassVar[float] = 0.0  # The score of a row that cannot be judged.
-    _cutoff: ClassVar[float] = 0.5  # Until calibration, scores above it are accepted.
+
+    def __post_init__(self) -> None:
+        if self.layers is not None:  # Settings are static under `jit`, so must hash.
+            names = [self.layers] if isinstance(self.layers, str) else self.layers
+            object.__setattr__(self, "layers", tuple(names))
+
+    def _check_count(self, name: str, least: int = 1) -> None:
+        value = getattr(self, name)
+        if not hasattr(value, "__index__") or value < least:
+            raise InputError(
+                f"`{name}` must be a whole number of at least {least}, not {value!r}."
+            )
+        object.__setattr__(self, name, int(value))
+
+    def _check_switch(self, name: str) -> None:
+        value = getattr(self, name)
+        if value not in (True, False):
+            raise InputError(f"`{name}` is True or False, not {value!r}.")
+        object.__setattr__(self, name, bool(value))
+
+    def _check_ridge(self, ridge: float) -> None:
+        if not 0 <= ridge < jnp.inf:
+            raise InputError(f"`ridge` must be zero or more, not {ridge:g}.")
+        object.__setattr__(self, "ridge", float(ridge))
+
+    def _state_for(self, stream: Stream) -> PyTree:
+        """`_fit`, for a stream that holds just the layers that this method uses."""
+        if self._needs_layers and not stream.signature.widths:
+            raise InputError(
+                f"{type(self).__name__} needs at least one hidden layer. With logits "
+                "alone, use MaxSoftmax."
+            )
+        return jax.device_put(self._fit(stream))
 
     @abc.abstractmethod
     def _fit(self, stream: Stream) -> PyTree:
@@ -56,3 +97,30 @@ class Method(abc.ABC):
     def _rejected_classes(self, state: PyTree) -> list[int]:
         """The classes whose predictions are never accepted."""
         return []
+
+
+def floats(*shape: int) -> PyTree:
+    """Stands for a float32 array in `Method._shapes`."""
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def on_sound_rows(function: Callable[[jax.Array], jax.Array], x: Array) -> jax.Array:
+    """`function` of `[n, width]`, or -∞ for a row too large to square or not finite.
+
+    `x` may also be one row with no leading axis.
+    """
+    rows = jnp.atleast_2d(x)
+    sound = jnp.square(rows).sum(1) < LARGEST_NORM**2
+    found = function(jnp.where(sound[:, None], rows, 0))
+    return jnp.where(sound, found, -jnp.inf).reshape(x.shape[:-1])
+
+
+def summed(parts: dict[str, jax.Array], judged: jax.Array | bool = True) -> Evidence:
+    """An unbounded score that is the sum of its parts, where a row can be `judged`."""
+    trust = Trust(jnp.where(judged, sum(parts.values()), -jnp.inf), parts)
+    return Evidence(trust, trust)
+
+
+def squashed(evidence: Evidence) -> Evidence:
+    """Takes raw scores as log-odds, so that the parts' odds multiply to the score's."""
+    return evidence._replace(score=jax.tree.map(jax.nn.sigmoid, evidence.raw))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import warnings
 from typing import Literal, NamedTuple
 
@@ -13,13 +12,13 @@ import numpy as np
 from jaxuq import _class_statistics
 from jaxuq._checks import Signature
 from jaxuq._gaussians import Gaussians, own_closeness
-from jaxuq._methods.base import Evidence, Method, Trust
+from jaxuq._methods.base import Evidence, Trust, floats
+from jaxuq._methods.by_class import FEWEST_ROWS, ByClass, counts_shape
 from jaxuq._quantiles import Quantiles, percentile
 from jaxuq._ramp import joint_position, smoothstep
 from jaxuq._stream import Stream
 from jaxuq._types import Activations, InputError, PyTree
 
-_FEWEST_ROWS = 2
 _TOLERATED_SHIFT = 0.5  # In standard deviations of the squared distance.
 
 
@@ -30,7 +29,7 @@ class State(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class LatentGaussian(Method):
+class LatentGaussian(ByClass):
     """The paper's method: how typical each layer is of the predicted class.
 
     Each layer gets a Gaussian for each class, fitted to the training rows that the
@@ -45,6 +44,7 @@ class LatentGaussian(Method):
       ridge: Added to the diagonal of the covariance of the standardised units.
       covariance: `"full"` gives each class its own, as the paper does. `"shared"`
         pools one over the classes, for when they are many or small.
+      layers: The names of the layers to use. By default, all.
       rare_classes: What to do about a class with fewer than two correctly classified
         rows: raise an `"error"`, or always `"reject"` predictions of it.
 
@@ -58,28 +58,24 @@ class LatentGaussian(Method):
     _: dataclasses.KW_ONLY
     ridge: float = 0.001
     covariance: Literal["full", "shared"] = "full"
-    rare_classes: Literal["error", "reject"] = "error"
 
-    _passes = 2
+    _rereads = True
+    _bounded = True
     _tunable = ("alpha", "beta")
 
     def __post_init__(self) -> None:
-        for name in ("alpha", "beta", "ridge"):  # Array scalars cannot be hashed.
+        super().__post_init__()
+        self._check_ridge(self.ridge)
+        for name in ("alpha", "beta"):  # Array scalars cannot be hashed.
             object.__setattr__(self, name, float(getattr(self, name)))
         if not 0 <= self.alpha < self.beta <= 100:
             raise InputError(
                 "Percentiles need 0 ≤ alpha < beta ≤ 100, such as (3, 50), not "
                 f"({self.alpha:g}, {self.beta:g})."
             )
-        if not 0 <= self.ridge < math.inf:
-            raise InputError(f"`ridge` must be zero or more, not {self.ridge:g}.")
         if self.covariance not in ("full", "shared"):
             raise InputError(
                 f"`covariance` is 'full' or 'shared', not {self.covariance!r}."
-            )
-        if self.rare_classes not in ("error", "reject"):
-            raise InputError(
-                f"`rare_classes` is 'error' or 'reject', not {self.rare_classes!r}."
             )
 
     @property
@@ -87,35 +83,14 @@ class LatentGaussian(Method):
         return self.covariance == "shared"
 
     def _fit(self, stream: Stream) -> State:
-        if not stream.signature.widths:
-            raise InputError(
-                "LatentGaussian needs at least one hidden layer. With logits alone, "
-                "use MaxSoftmax."
-            )
         _class_statistics.check_memory(stream, self._shared)
         counts, gaussians = _class_statistics.fit_gaussians(
             stream, self._shared, self.ridge
         )
-        self._check_counts(counts)
+        self._check_classes(counts)
         quantiles = _class_statistics.fit_quantiles(stream, self._shared, gaussians)
         self._warn_if_tight(counts, quantiles)
         return State(jnp.asarray(counts), gaussians, quantiles)
-
-    def _check_counts(self, counts: np.ndarray) -> None:
-        rare = np.flatnonzero(counts < _FEWEST_ROWS)
-        if len(rare) == len(counts):
-            raise InputError(
-                f"No class has {_FEWEST_ROWS} correctly classified rows (class 0 has "
-                f"{counts[0]}). Check that the labels index the columns of `logits`."
-            )
-        if len(rare) and self.rare_classes == "error":
-            listed = ", ".join(f"class {k} has {counts[k]}" for k in rare[:10])
-            more = f", and {len(rare) - 10} more have too few" * (len(rare) > 10)
-            raise InputError(
-                f"Each class needs {_FEWEST_ROWS} correctly classified rows, but "
-                f"{listed}{more}. Add rows, or always reject such a class with "
-                'LatentGaussian(rare_classes="reject").'
-            )
 
     def _warn_if_tight(
         self, counts: np.ndarray, quantiles: dict[str, Quantiles]
@@ -139,26 +114,20 @@ class LatentGaussian(Method):
                 ]
             )
             excess = dimensions * leverage - _TOLERATED_SHIFT * spread
-            k = np.where(counts < _FEWEST_ROWS, 0, excess).argmax()
-            if excess[k] > 0 and counts[k] >= _FEWEST_ROWS:
+            k = np.where(counts < FEWEST_ROWS, 0, excess).argmax()
+            if excess[k] > 0 and counts[k] >= FEWEST_ROWS:
                 warnings.warn(
                     f"Class {k} has only {counts[k]} correctly classified rows for "
                     f"layer {name!r}, so its percentiles are too tight and too many "
                     "new rows will be rejected. Set the threshold on held-out rows "
                     "with jaxuq.calibrate, or add rows.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
                 return
-
-    def _rejected_classes(self, state: State) -> list[int]:
-        return np.flatnonzero(np.asarray(state.counts) < _FEWEST_ROWS).tolist()
 
     def _shapes(self, signature: Signature) -> PyTree:
         classes = signature.classes
         factors = 1 if self._shared else classes
-
-        def floats(*shape: int) -> PyTree:
-            return jax.ShapeDtypeStruct(shape, jnp.float32)
 
         gaussians = {
             name: Gaussians(
@@ -167,8 +136,8 @@ class LatentGaussian(Method):
             for name, d in signature.widths
         }
         knots = Quantiles(floats(classes, -1), floats(classes, -1))
-        counts: PyTree = jax.ShapeDtypeStruct((classes,), jnp.int32)
-        return State(counts, gaussians, dict.fromkeys(gaussians, knots))
+        quantiles = dict.fromkeys(gaussians, knots)
+        return State(counts_shape(signature), gaussians, quantiles)
 
     def _evaluate(self, state: State, activations: Activations) -> Evidence:
         predicted = activations.logits.argmax(-1)
@@ -184,6 +153,6 @@ class LatentGaussian(Method):
 
         factors = {name: smoothstep(t) for name, t in positions.items()}
         confidence = functools.reduce(jnp.multiply, factors.values())
-        fitted = state.counts[predicted] >= _FEWEST_ROWS
+        fitted = state.counts[predicted] >= FEWEST_ROWS
         raw = jnp.where(fitted, joint_position(list(positions.values())), -jnp.inf)
         return Evidence(Trust(confidence, factors), Trust(raw, positions))

@@ -16,6 +16,14 @@ _COLOURS = {
 }
 
 
+def _edges(groups: Mapping[str, np.ndarray], threshold: float | None) -> np.ndarray:
+    """Bins from the 5th percentile up, widened to show any threshold."""
+    shown = [] if threshold is None else [threshold]
+    judged = np.concatenate([x[x > LOWEST] for x in groups.values()])
+    ends = np.percentile(judged, [5, 100]) if len(judged) else [0]
+    return np.histogram_bin_edges([*ends, *shown], 40)
+
+
 def histograms(
     scores: Mapping[str, np.ndarray],
     raw: Mapping[str, np.ndarray],
@@ -24,15 +32,10 @@ def histograms(
     """Each group's scores and raw scores. The outer bins take in the tails."""
     figure = Figure((10, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    judged = np.concatenate(
-        [x[x > LOWEST] for x in raw.values()] + [[threshold or 0.0]]
-    )
-    low, high = np.percentile(judged, [5, 100])
-    low = min(low, threshold or low)
-    raw_edges = np.histogram_bin_edges([low, high], 40)
+    unit = all(((x >= 0) & (x <= 1)).all() for x in scores.values())
     for axes, groups, edges in (
-        (left, scores, np.linspace(0, 1, 21)),
-        (right, raw, raw_edges),
+        (left, scores, np.linspace(0, 1, 21) if unit else _edges(scores, None)),
+        (right, raw, _edges(raw, threshold)),
     ):
         for name, values in groups.items():
             counts, _ = np.histogram(np.clip(values, edges[0], edges[-1]), edges)

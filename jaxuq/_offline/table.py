@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxuq._detector import Detector
+from jaxuq._detector import Detector, check_threshold
 from jaxuq._files import atomic
 from jaxuq._offline.saved import Saved, blame
 from jaxuq._scoring import LOWEST, judge
@@ -17,6 +17,7 @@ _ROWS_AT_ONCE = 2**14
 
 def verdicts(detector: Detector, saved: Saved) -> pd.DataFrame:
     """A row for each input. `weakest_layer` is empty where a row cannot be judged."""
+    check_threshold(detector)
     count = len(saved.activations.logits)
     with blame(saved.path):
         pieces = [

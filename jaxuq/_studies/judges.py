@@ -2,21 +2,22 @@
 
 import functools
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxuq import _sampling
+from jaxuq._calibration import calibrate
 from jaxuq._detector import Detector
-from jaxuq._fitting import fit
-from jaxuq._methods import METHODS, LatentGaussian
+from jaxuq._methods import LatentGaussian
 from jaxuq._scoring import judge
+from jaxuq._studies import detectors
 from jaxuq._studies.data import Split
-from jaxuq._studies.model import MLP, activations, logits
+from jaxuq._studies.model import activations, logits
 from jaxuq._studies.networks import Member
 from jaxuq._studies.settings import Settings
 from jaxuq._types import PyTree
@@ -25,7 +26,8 @@ T = TypeVar("T")
 
 VOTERS = ("mc_dropout", "ensemble")
 MEANS = tuple(f"{name}_mean" for name in VOTERS)
-NAMES = (*METHODS, *VOTERS, *MEANS)
+NAMES = (*detectors.NAMES, *VOTERS, *MEANS)
+_THRESHOLD_ROWS = 5000
 
 
 class Outcome(NamedTuple):
@@ -55,19 +57,13 @@ def members_needed(settings: Settings) -> int:
     return settings.members if wanted else 1
 
 
-def fit_on(model: MLP, params: PyTree, train: Split, name: str) -> Detector:
-    """The method `name`, fitted to a network that may not have learnt every class."""
-    method = (
-        LatentGaussian(rare_classes="reject") if name == "latent" else METHODS[name]()
-    )
-    detector = fit(activations(model, params, train.images), train.labels, method)
-    if rare := method._rejected_classes(detector._state):
-        warnings.warn(
-            f"The network is almost never right about its classes {rare} (counting "
-            f"the trained ones from 0), so {name} rejects every prediction of them.",
-            stacklevel=1,
-        )
-    return detector
+def fit_on(model: nn.Module, params: PyTree, train: Split, name: str) -> Detector:
+    """The method `name`. Without a threshold of its own, it keeps 95% of `train`."""
+    rows = activations(model, params, train.images)
+    detector = detectors.fitted(name, rows, train.labels, model.last)
+    if detector.method._bounded:
+        return detector
+    return calibrate(detector, rows[:: -(-len(train.labels) // _THRESHOLD_ROWS)])
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -78,7 +74,7 @@ def _timed(work: Callable[[], T]) -> tuple[T, float]:
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def mc_dropout_votes(
-    model: MLP, params: PyTree, images: np.ndarray, key: jax.Array, passes: int
+    model: nn.Module, params: PyTree, images: np.ndarray, key: jax.Array, passes: int
 ) -> _sampling.Votes:
     return _sampling.mc_dropout(
         functools.partial(logits, model), params, images, key, passes
@@ -86,7 +82,9 @@ def mc_dropout_votes(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def ensemble_votes(model: MLP, stacked: PyTree, images: np.ndarray) -> _sampling.Votes:
+def ensemble_votes(
+    model: nn.Module, stacked: PyTree, images: np.ndarray
+) -> _sampling.Votes:
     return _sampling.ensemble(functools.partial(logits, model), stacked, images)
 
 
@@ -107,7 +105,11 @@ class Panel:
     """The methods that `settings` names, fitted to trained `members`."""
 
     def __init__(
-        self, model: MLP, members: Sequence[Member], train: Split, settings: Settings
+        self,
+        model: nn.Module,
+        members: Sequence[Member],
+        train: Split,
+        settings: Settings,
     ) -> None:
         self._model, self._members, self._settings = model, members, settings
         self._detectors = {
@@ -115,15 +117,16 @@ class Panel:
                 functools.partial(fit_on, model, members[0].params, train, name)
             )
             for name in settings.methods
-            if name in METHODS
+            if name in detectors.NAMES
         }
 
     def _detect(self, detector: Detector, images: np.ndarray) -> Outcome:
         params = self._members[0].params
-        (verdict, evidence, _), seconds = _timed(
+        (verdict, evidence, p_value), seconds = _timed(
             lambda: judge(detector, activations(self._model, params, images))
         )
-        shown = verdict.prediction, verdict.score, evidence.raw.total, verdict.accepted
+        confidence = verdict.score if p_value is None else p_value
+        shown = verdict.prediction, confidence, evidence.raw.total, verdict.accepted
         return Outcome._make([*jax.device_get(shown), seconds])
 
     def _vote(self, voter: str, images: np.ndarray) -> _sampling.Votes:
@@ -144,7 +147,7 @@ class Panel:
             used = self._members if name.startswith("ensemble") else self._members[:1]
             epochs = sum(member.epochs for member in used) / len(used)
             entry = Entry(name, None, None, epochs, sum(m.seconds for m in used), 0.0)
-            if name not in METHODS:
+            if name not in detectors.NAMES:
                 read = _by_votes if name in VOTERS else _by_mean
                 yield entry, read(*vote(name.removesuffix("_mean")))
                 continue

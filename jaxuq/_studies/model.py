@@ -1,4 +1,4 @@
-"""The paper's multilayer perceptron."""
+"""The networks that the studies train: the paper's perceptron, and a CNN."""
 
 import functools
 import math
@@ -41,6 +41,11 @@ class MLP(nn.Module):
     classes: int
     rate: float
 
+    @property
+    def last(self) -> str:
+        """The name of the layer that the logits are computed from."""
+        return f"hidden{self.depth - 1}"
+
     @nn.compact
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> Activations:
         """Runs `[n, pixels]` inputs, with dropout on only if there is a `key`."""
@@ -52,14 +57,34 @@ class MLP(nn.Module):
         return Activations(layers, dense(x, self.classes, "output"))
 
 
+class CNN(nn.Module):
+    """Three strided ReLU convolutions and a dense layer, on flattened grey squares.
+
+    Its maps are reported as their means over the image, as `capture` would pool them.
+    """
+
+    classes: int
+    last = "dense"
+
+    @nn.compact
+    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> Activations:
+        side, layers = math.isqrt(x.shape[1]), {}
+        x = x.reshape(-1, side, side, 1)
+        for i, channels in enumerate((16, 32, 64)):
+            x = nn.relu(nn.Conv(channels, (3, 3), strides=2, name=f"conv{i}")(x))
+            layers[f"conv{i}"] = x.mean((1, 2))
+        x = layers["dense"] = nn.relu(dense(jax.lax.collapse(x, 1), 128, "dense"))
+        return Activations(layers, dense(x, self.classes, "output"))
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def activations(model: MLP, params: PyTree, x: Array) -> Activations:
+def activations(model: nn.Module, params: PyTree, x: Array) -> Activations:
     """The hidden layers and logits of `x`, with dropout off."""
     return cast(Activations, model.apply(params, x))
 
 
 def logits(
-    model: MLP, params: PyTree, x: Array, key: jax.Array | None = None
+    model: nn.Module, params: PyTree, x: Array, key: jax.Array | None = None
 ) -> jax.Array:
     """The logits of `x`, with dropout on only if there is a `key`."""
     return jnp.asarray(cast(Activations, model.apply(params, x, key)).logits)

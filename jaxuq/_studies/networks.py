@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import operator
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import safetensors
@@ -19,7 +21,6 @@ from jaxuq._files import atomic
 from jaxuq._sampling import init_ensemble
 from jaxuq._studies import training
 from jaxuq._studies.data import Split
-from jaxuq._studies.model import MLP
 from jaxuq._types import InputError, PyTree
 
 
@@ -33,8 +34,16 @@ class Member(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _initialise(model: MLP, key: jax.Array, pixels: int, members: int) -> PyTree:
+def _initialise(model: nn.Module, key: jax.Array, pixels: int, members: int) -> PyTree:
     return init_ensemble(lambda k: model.init(k, jnp.zeros((1, pixels))), key, members)
+
+
+def store_for(
+    out: Path, data: str, seed: int, recipe: training.Recipe, authors: tuple[str, ...]
+) -> Path:
+    """A folder under `out`, named for all that decides training but the model."""
+    fingerprint = hashlib.sha256(f"{data} {seed} {recipe} {authors}".encode())
+    return out / "networks" / fingerprint.hexdigest()[:12]
 
 
 def _write(member: Member, path: Path) -> None:
@@ -64,7 +73,7 @@ class Trainer:
         being used with these settings alone.
     """
 
-    model: MLP
+    model: nn.Module
     recipe: training.Recipe
     seed: int
     store: Path | None = None

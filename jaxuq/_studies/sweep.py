@@ -1,7 +1,6 @@
 """Many held-out-class experiments, saved cell by cell so that they can resume."""
 
 import dataclasses
-import hashlib
 import json
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from jaxuq._files import atomic
 from jaxuq._studies import holdout, judges
 from jaxuq._studies.data import Dataset, digest
 from jaxuq._studies.holdout import Row, Say
+from jaxuq._studies.networks import store_for
 from jaxuq._studies.results import write_json
 from jaxuq._studies.settings import Settings, versions
 from jaxuq._types import InputError
@@ -73,9 +73,8 @@ class Sweep:
 
     def _store(self, cell: Cell, data: str) -> Path:
         settings = cell.settings
-        training = f"{data} {settings.seed} {settings.recipe} {settings.authors}"
-        fingerprint = hashlib.sha256(training.encode()).hexdigest()[:12]
-        return self.out / "networks" / fingerprint / cell.name
+        training = settings.seed, settings.recipe, settings.authors
+        return store_for(self.out, data, *training) / cell.name
 
     def _work(self, cell: Cell) -> int:
         """A cell's cost, up to a constant: it follows the weights trained."""

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxuq._studies.data import Split
-from jaxuq._studies.model import MLP, logits
+from jaxuq._studies.model import logits
 from jaxuq._types import Array, InputError, PyTree
 
 _ADAM = optax.scale_by_adam()
@@ -66,7 +67,7 @@ def start(params: PyTree) -> State:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def train_step(
-    model: MLP, state: State, batch: Batch, key: jax.Array, learning_rate: float
+    model: nn.Module, state: State, batch: Batch, key: jax.Array, learning_rate: float
 ) -> State:
     """One Adam step on the mean cross-entropy. Uses up the buffers of `state`."""
     chex.assert_rank(list(batch), [2, 1, 1])
@@ -84,13 +85,13 @@ def train_step(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _hits(model: MLP, params: PyTree, batch: Batch, key: jax.Array) -> jax.Array:
+def _hits(model: nn.Module, params: PyTree, batch: Batch, key: jax.Array) -> jax.Array:
     predicted = logits(model, params, batch.images, key).argmax(-1)
     return jnp.sum((predicted == batch.labels) & batch.real)
 
 
 def epoch(
-    model: MLP, state: State, data: Split, key: jax.Array, recipe: Recipe
+    model: nn.Module, state: State, data: Split, key: jax.Array, recipe: Recipe
 ) -> tuple[State, float]:
     """Trains on every row once, then measures the accuracy with dropout on."""
     rows = len(data.labels)
@@ -108,7 +109,7 @@ def epoch(
 
 
 def epochs(
-    model: MLP, params: PyTree, data: Split, key: jax.Array, recipe: Recipe
+    model: nn.Module, params: PyTree, data: Split, key: jax.Array, recipe: Recipe
 ) -> Iterator[Network]:
     """The network after each epoch, without end. Each is valid until the next."""
     state = start(params)

@@ -57,20 +57,26 @@ def compare(method, mesh, spec):
 
 
 line = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
-for method in METHODS.values():
-    compare(method, line, ("rows",))
+for name in METHODS:
+    if name not in (
+        "margin",
+        "entropy",
+        "energy",
+        "relative",
+    ):  # Others stand for them.
+        compare(METHODS[name], line, ("rows",))
 for kind in (AxisType.Auto, AxisType.Explicit):
     grid = jax.make_mesh((2, 2), ("rows", "units"), (kind, kind))
     with jax.set_mesh(grid):
         compare(METHODS["latent"], grid, ("rows", "units"))
+        compare(METHODS["subspaces"], grid, ("rows", "units"))
 
 # A last batch that cannot be split evenly is replicated, and must count once.
 parts = [(slice(0, 1196), ("rows",)), (slice(1196, None), ())]
 batches = [shard((train[rows], labels[rows]), line, spec) for rows, spec in parts]
-streamed, whole = jaxuq.fit_batches(batches), jaxuq.fit(train, labels)
-np.testing.assert_allclose(
-    jaxuq.score(streamed, test), jaxuq.score(whole, test), atol=1e-3
-)
+for method in (METHODS["latent"], METHODS["subspaces"]):
+    fits = jaxuq.fit_batches(batches, method), jaxuq.fit(train, labels, method)
+    np.testing.assert_allclose(*(jaxuq.score(d, test) for d in fits), atol=1e-3)
 
 broken = copied(train)
 broken.layers["a"][1000, 0] = np.nan

@@ -1,0 +1,147 @@
+"""Several methods' scores as one, with no outlier data."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxuq import _reservoir
+from jaxuq._checks import Signature
+from jaxuq._methods import reference
+from jaxuq._methods.base import Evidence, Method, floats, squashed, summed
+from jaxuq._stream import Rows, Stream
+from jaxuq._types import Activations, Array, InputError, PyTree
+
+_ASIDE = 4096  # Rows set aside, or a quarter of them all if that is fewer.
+_NORMAL = np.linspace(-2.5, 2.5, 21, dtype=np.float32)
+
+
+class State(NamedTuple):
+    members: tuple[PyTree, ...]
+    knots: Array  # [members, 21], each raw score's quantiles at the levels of `_NORMAL`
+    threshold: Array  # [1]
+
+
+def _knots(scores: np.ndarray) -> np.ndarray:
+    """Strictly increasing, even where scores tie."""
+    knots = np.quantile(scores, special.ndtr(_NORMAL)).astype(np.float32)
+    return knots + np.float32(1e-5) * (1 + np.abs(knots).max()) * _NORMAL
+
+
+def _normal(knots: Array, raw: jax.Array) -> jax.Array:
+    """The standard normal score of the same rank, continued in line past the knots."""
+    low, middle, high = knots[0], knots[len(knots) // 2], knots[-1]
+    sound = jnp.isfinite(raw)
+    raw = jnp.where(sound, raw, middle)
+    inside = jnp.clip(raw, low, high)
+    beyond = (raw - inside) / jnp.where(raw < low, middle - low, high - middle)
+    found = jnp.interp(inside, knots, _NORMAL) + _NORMAL[-1] * beyond
+    return jnp.where(sound, found, -jnp.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Combined(Method):
+    """The weighted sum of several methods' scores, once they are on one scale.
+
+    Some training rows are set aside, and the methods are fitted to the rest. Each raw
+    score becomes the standard normal score of the same rank among the right answers set
+    aside. The score is the sigmoid of their sum, and is above 0.5 for about 95% of
+    right answers.
+
+    Attributes:
+      methods: Any methods, each with its own settings and `layers`.
+      weights: A positive number for each. By default they are equal.
+
+    References:
+      Stouffer et al., The American Soldier, 1949.
+
+    Examples:
+      >>> from jaxuq import LatentGaussian, Margin
+      >>> Combined([LatentGaussian(), Margin()]).weights
+      (1.0, 1.0)
+    """
+
+    methods: Sequence[Method]
+    weights: Sequence[float] | None = None
+
+    _rereads = True
+    _bounded = True
+    _needs_layers = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        methods = self.methods if isinstance(self.methods, Sequence) else ()
+        if not methods or not all(isinstance(m, Method) for m in methods):
+            raise InputError(
+                "Combined takes a list of methods, such as [jaxuq.LatentGaussian(), "
+                f"jaxuq.Margin()], not {self.methods!r}."
+            )
+        given = np.ones(len(methods)) if self.weights is None else self.weights
+        weights = np.asarray(given, float)
+        positive = (weights > 0) & (weights < np.inf)
+        if weights.shape != (len(methods),) or not positive.all():
+            raise InputError(
+                f"`weights` needs a positive number for each of the {len(methods)} "
+                f"methods, not {self.weights!r}."
+            )
+        object.__setattr__(self, "methods", tuple(methods))
+        object.__setattr__(self, "weights", tuple(weights.tolist()))
+
+    def _raw(self, members: PyTree, activations: Activations) -> list[jax.Array]:
+        pairs = zip(self.methods, members, strict=True)
+        return [m._evaluate(state, activations).raw.total for m, state in pairs]
+
+    def _parts(self, state: State, raw: list[jax.Array]) -> dict[str, jax.Array]:
+        weights = np.array(self.weights, np.float32)
+        weights /= np.linalg.norm(weights)
+        return {
+            f"{i}:{type(method).__name__}": weights[i] * _normal(state.knots[i], raw[i])
+            - weights[i] ** 2 * state.threshold[0]
+            for i, method in enumerate(self.methods)
+        }
+
+    def _fit(self, stream: Stream) -> State:
+        signatures = [stream.signature.narrowed(m.layers) for m in self.methods]
+        quarter = stream.mapped(lambda r: r.take(_reservoir.priority(r) < 2**30))
+        aside = _reservoir.draw(quarter, _ASIDE)
+        reference.check_reference(aside.correct.sum())
+
+        def rest(signature: Signature, rows: Rows) -> Rows:
+            layers = {k: rows.activations.layers[k] for k, _ in signature.widths}
+            rows = rows._replace(
+                activations=Activations(layers, rows.activations.logits)
+            )
+            return rows.take(~np.isin(_reservoir.priority(rows), aside.priority))
+
+        members = tuple(
+            method._state_for(stream.mapped(functools.partial(rest, shape), shape))
+            for method, shape in zip(self.methods, signatures, strict=True)
+        )
+        raw = np.array(jax.jit(self._raw)(members, aside.activations))
+        raw = raw[:, aside.correct & np.isfinite(raw).all(0)]
+        if not raw.size:
+            raise InputError("No row set aside can be judged by every method.")
+        state = State(
+            members, np.stack(list(map(_knots, raw))), np.zeros(1, np.float32)
+        )
+        parts = jax.jit(self._parts)(state._replace(members=()), list(raw))
+        total = np.sum(list(parts.values()), 0)
+        return state._replace(threshold=reference.threshold(total))
+
+    def _shapes(self, signature: Signature) -> PyTree:
+        members = tuple(m._shapes(signature.narrowed(m.layers)) for m in self.methods)
+        return State(members, floats(len(members), len(_NORMAL)), floats(1))
+
+    def _evaluate(self, state: State, activations: Activations) -> Evidence:
+        return squashed(
+            summed(self._parts(state, self._raw(state.members, activations)))
+        )
+
+    def _rejected_classes(self, state: State) -> list[int]:
+        pairs = zip(self.methods, state.members, strict=True)
+        return sorted({k for m, member in pairs for k in m._rejected_classes(member)})

@@ -1,0 +1,142 @@
+"""The published distance methods, against float64 SciPy and scikit-learn."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import linalg, special
+from scipy.spatial.distance import cdist
+from sklearn import mixture, neighbors, preprocessing
+from support import blobs
+
+import jaxuq
+
+TRAIN, LABELS = blobs(3000, widths=(10,))
+TEST, _ = blobs(600, seed=1, widths=(10,))
+
+
+def scores(method, train=TRAIN, test=TEST, labels=LABELS):
+    return np.asarray(jaxuq.score(jaxuq.fit(train, labels, method), test))
+
+
+def features(rows, normalize=False):
+    x = rows.layers["a"].astype(np.float64)
+    return preprocessing.normalize(x) if normalize else x
+
+
+def far_and_correlated(rows):
+    """Near 10,000, with two almost equal columns."""
+    x = rows.layers["a"].copy()
+    x[:, 1] = x[:, 0] + x[:, 1] / 50
+    return jaxuq.Activations({"a": x + 10_000}, rows.logits)
+
+
+@pytest.mark.parametrize(
+    ("relative", "normalize", "far"),
+    [(0, 0, 0), (1, 0, 0), (0, 1, 0), (1, 1, 0), (0, 0, 1), (1, 0, 1)],
+)
+def test_mahalanobis(relative, normalize, far):
+    train, test = map(far_and_correlated, (TRAIN, TEST)) if far else (TRAIN, TEST)
+    method = jaxuq.Mahalanobis(relative=relative, normalize=normalize)
+    x, queries = features(train, normalize), features(test, normalize)
+    means = np.array([x[k == LABELS].mean(0) for k in range(3)])
+    within, overall = (np.cov(rows.T, bias=True) for rows in (x - means[LABELS], x))
+    ridge = method.ridge * np.diag(np.diag(within))
+
+    def squared(centres, covariance):
+        precision = linalg.inv(covariance + ridge)
+        return cdist(queries, centres, "mahalanobis", VI=precision).min(1) ** 2
+
+    expected = relative * squared([x.mean(0)], overall) - squared(means, within)
+    found = scores(method, train, test)
+    np.testing.assert_allclose(found, expected, atol=0.05 if far else 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("k", "normalize", "rows", "far"),
+    [(1, 1, 3000, 0), (50, 1, 3000, 0), (50, 0, 2999, 1), (50, 0, 50, 0)],
+)
+def test_nearest_neighbors(k, normalize, rows, far):
+    train, test = map(far_and_correlated, (TRAIN, TEST)) if far else (TRAIN, TEST)
+    search = neighbors.NearestNeighbors(n_neighbors=k, algorithm="kd_tree")
+    search.fit(features(train[:rows], normalize))
+    expected = -search.kneighbors(features(test, normalize))[0][:, -1]
+    method = jaxuq.NearestNeighbors(k, normalize=normalize)
+    found = scores(method, train[:rows], test, LABELS[:rows])
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dimensions", [None, 3])
+def test_vim_recovers_the_output_layer(dimensions):
+    random = np.random.default_rng(0)
+    weights, bias = random.normal(size=(3, 10)), random.normal(size=3)
+    x, queries = features(TRAIN), features(TEST)
+    train, test = (
+        jaxuq.Activations({"a": h}, h @ weights.T + bias) for h in (x, queries)
+    )
+    origin = -linalg.pinv(weights) @ bias
+    null = linalg.svd(x - origin, full_matrices=False)[2][dimensions or 5 :].T
+
+    def residual(rows):
+        return linalg.norm((rows - origin) @ null, axis=1)
+
+    alpha = train.logits.max(1).mean() / residual(x).mean()
+    expected = special.logsumexp(test.logits, 1) - alpha * residual(queries)
+    found = scores(jaxuq.ViM(dimensions=dimensions), train, test)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_a_mixture_finds_the_components_that_scikit_learn_does():
+    def in_two_lumps(rows):
+        x = rows.layers["a"] + 30 * (np.arange(len(rows.logits)) % 3 == 0)[:, None]
+        return jaxuq.Activations({"a": x}, rows.logits)
+
+    train, test = in_two_lumps(TRAIN), in_two_lumps(TEST)
+    found = scores(jaxuq.GaussianMixture(2, ridge=0), train, test)
+    for k in range(3):
+        right = (k == LABELS) & (train.logits.argmax(1) == k)
+        theirs = mixture.GaussianMixture(2, reg_covar=0, random_state=0)
+        theirs.fit(features(train[right]))
+        mine = test.logits.argmax(1) == k
+        expected = theirs.score_samples(features(test[mine]))
+        np.testing.assert_allclose(found[mine], expected, rtol=1e-3)
+
+
+def test_layers_add_up():
+    train, labels = blobs(3000)
+    both, a, b = (
+        scores(jaxuq.Mahalanobis(layers=chosen), train, train, labels)
+        for chosen in (None, "a", "b")
+    )
+    np.testing.assert_allclose(both, a + b, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "rows", "message"),
+    [
+        (jaxuq.NearestNeighbors(), TRAIN[:49], "k=50 needs as many.*49"),
+        (jaxuq.ViM(), TRAIN[:4], "no residual. Lower `dimensions`"),
+        (jaxuq.ViM(dimensions=10), TRAIN, "no residual"),
+        (jaxuq.ViM(), jax.tree.map(lambda x: x - 100, TRAIN), "not log-probabilities"),
+        (jaxuq.ViM(), jax.tree.map(lambda x: x * 1e20, TRAIN), "'a'.*Scale it down"),
+        (jaxuq.ViM(rows=10**12), TRAIN, r"needs about.*Lower the method's `rows`"),
+    ],
+)
+def test_fits_that_cannot_work(method, rows, message):
+    with pytest.raises(ValueError, match=message):
+        jaxuq.fit(rows, LABELS[: len(rows.logits)], method)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (jaxuq.NearestNeighbors, {"k": 0}),
+        (jaxuq.NearestNeighbors, {"rows": 49}),
+        (jaxuq.GaussianMixture, {"components": 2.5}),
+        (jaxuq.Mahalanobis, {"ridge": np.nan}),
+        (jaxuq.Mahalanobis, {"relative": "no"}),
+        (jaxuq.LatentSubspaces, {"rare_classes": "skip"}),
+    ],
+)
+def test_a_bad_setting_is_named(kind, settings):
+    with pytest.raises(ValueError, match=f"`{next(iter(settings))}`"):
+        kind(**settings)
