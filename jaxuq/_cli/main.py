@@ -18,6 +18,7 @@ COMMANDS = {
     "holdout": "Train without a class, and compare methods at rejecting it.",
     "paper": "Run that study over all of the paper's settings, resumably.",
     "figures": "Draw the paper's table and figures from a results.csv.",
+    "compare": "Compare every detector on five networks, resumably.",
     "rotation": "Study confidence on turned digits.",
 }
 _HELP = {"-h", "--help"}
