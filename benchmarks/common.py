@@ -1,0 +1,72 @@
+"""What the speed benchmarks share: their rows, and how contenders are timed.
+
+Contenders take turns, after one call each that is not counted, and the median time is
+kept. So compilation is left out, but for the lines that say otherwise.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxuq
+from jaxuq._studies import sources
+from jaxuq._studies.data import digest, hold_out
+from jaxuq._studies.model import MLP, activations
+from jaxuq._studies.networks import Trainer, store_for
+from jaxuq._studies.settings import PAPER, versions
+from jaxuq._studies.training import Recipe
+
+Work = Callable[[], Any]
+
+
+class Case(NamedTuple):
+    """A network trained on MNIST without the digit 7, and its activations in NumPy."""
+
+    model: MLP
+    params: Any
+    train: jaxuq.Activations
+    labels: np.ndarray
+    test: jaxuq.Activations
+    images: np.ndarray
+
+
+def cases(names: list[str]) -> Iterator[Case]:
+    """The named architectures, or both. Networks are kept where `jaxuq paper` looks."""
+    print(versions())
+    mnist = sources.load("mnist")
+    task = hold_out(mnist, [7])
+    store = store_for(Path("results/paper"), digest(mnist), 0, Recipe(), ())
+    for arch in reversed(PAPER):
+        if names and str(arch) not in names:
+            continue
+        model = MLP(*arch, classes=9, rate=PAPER[arch].dropouts[-1])
+        trainer = Trainer(model, Recipe(), 0, store / f"{arch}_{model.rate}_7")
+        params = next(trainer.members(task.train, 1)).params
+        train, test = (
+            jax.device_get(activations(model, params, split.images))
+            for split in (task.train, task.test)
+        )
+        print(f"{arch}: fitting {len(train.logits)} rows, scoring {len(test.logits)}")
+        yield Case(model, params, train, task.train.labels, test, task.test.images)
+
+
+def timed(work: Work) -> tuple[Any, float]:
+    time.sleep(0.1)  # BLAS threads spin for a while, and would slow the next in turn.
+    began = time.perf_counter()
+    return jax.block_until_ready(work()), time.perf_counter() - began
+
+
+def race(rounds: int, *contenders: Work) -> list[float]:
+    """Each contender's median seconds. All must be warm."""
+    laps = [[timed(work)[1] for work in contenders] for _ in range(rounds)]
+    return [statistics.median(seconds) for seconds in zip(*laps, strict=True)]
+
+
+def report(what: str, ours: float, theirs: float, peer: str) -> None:
+    times = f"{ours:7.3f} s, {peer} {theirs:7.3f} s"
+    print(f"  {what:36}{times}: {theirs / ours:5.1f} x", flush=True)
