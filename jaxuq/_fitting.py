@@ -30,7 +30,9 @@ def fit(
       ValueError: For rows that are not finite, labels out of range, a class with too
         few rows, or a fit too large for the memory.
     """
-    return _fit(lambda: [(activations, labels)], _chosen(method))
+    method = _chosen(method)
+    batch = activations, labels
+    return _fit(Stream(lambda: [batch], method.layers, one_batch=True), method)
 
 
 def fit_batches(
@@ -51,7 +53,8 @@ def fit_batches(
             f"this {type(batches).__name__} can be read only once. Pass a list, or a "
             "function that makes it afresh: fit_batches(lambda: my_batches())."
         )
-    return _fit(batches if callable(batches) else lambda: batches, method)
+    source = batches if callable(batches) else lambda: batches
+    return _fit(Stream(source, method.layers), method)
 
 
 def _chosen(method: Method | None) -> Method:
@@ -64,7 +67,6 @@ def _chosen(method: Method | None) -> Method:
     return method
 
 
-def _fit(batches: Callable[[], Batches], method: Method) -> Detector:
-    stream = Stream(batches, method.layers)
+def _fit(stream: Stream, method: Method) -> Detector:
     with jax.set_mesh(None):  # Each device works alone; `stream` recalls the mesh.
         return Detector(method, stream.signature, method._state_for(stream))

@@ -16,8 +16,8 @@ from jaxuq import _clusters, _linalg
 from jaxuq._blocks import map_blocks
 from jaxuq._types import Array
 
-RANK = 15
-_FEWEST_ROWS = 4 * RANK  # For each patch of a class.
+_RANK = 15
+_FEWEST_ROWS = 4 * _RANK  # For each patch of a class.
 _OVERLAP = 2  # Patches that a row belongs to, on average.
 _SHRINK = 0.5  # Of a patch's mean variance. An axis with this much is half free.
 _POWER_STEPS, _SPARE_AXES = 4, 4
@@ -43,14 +43,14 @@ def _leading(covariances: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray
 def _of_class(rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """`most` centres and sets of axes. A class with few rows repeats its patches."""
     width = rows.shape[1]
-    count = np.clip(len(rows) // _FEWEST_ROWS, 1, most)
+    count = min(max(len(rows) // _FEWEST_ROWS, 1), most)
     size = min(len(rows), _OVERLAP * len(rows) // count)
     apart = _clusters.remoteness(_clusters.k_means(rows, count), rows)
     near = rows[np.argpartition(apart, size - 1)[:, :size]]
     centres = near.mean(1)
     near -= centres[:, None]
     covariances = near.mT @ near / size
-    variances, axes = _leading(covariances, min(RANK, width))
+    variances, axes = _leading(covariances, min(_RANK, width))
     shrinkage = _SHRINK * np.trace(covariances, axis1=1, axis2=2) / width + 1e-20
     axes *= np.sqrt(variances / (variances + shrinkage[:, None]))[:, None]
     repeated = np.arange(most) % count

@@ -34,15 +34,13 @@ class Sample(NamedTuple):
     def correct(self) -> np.ndarray:
         return np.asarray(self.activations.logits).argmax(1) == self.labels
 
-    def correct_counts(self) -> np.ndarray:
-        classes = self.activations.logits.shape[1]
-        counts = np.bincount(self.labels[self.correct], minlength=classes)
-        return counts.astype(np.int32)
-
 
 def priority(rows: Rows) -> np.ndarray:
-    """Knuth's multiplicative hash, which spreads any run of positions evenly."""
-    return rows.position.astype(np.uint32) * np.uint32(2654435769)
+    """A hash of each row's position, with MurmurHash3's last two multipliers."""
+    hashed = rows.position.astype(np.uint32) + 1
+    for factor in (0x85EBCA6B, 0xC2B2AE35):
+        hashed = (hashed ^ hashed >> 16) * np.uint32(factor)
+    return hashed ^ hashed >> 16
 
 
 def _empty(signature: Signature, size: int) -> Sample:
@@ -87,10 +85,16 @@ def _check_norms(sample: Sample) -> None:
                 f"Layer {name!r} has rows longer than {LARGEST_NORM:g}, which float32 "
                 "cannot square. Scale it down."
             )
+        if longest < LARGEST_NORM**-2 and layer.any():
+            raise InputError(
+                f"Layer {name!r} has only rows shorter than {1 / LARGEST_NORM:g}, "
+                "which float32 cannot square. Scale it up."
+            )
 
 
 def draw(stream: Stream, size: int) -> Sample:
     """At most `size` rows, from one pass. Every process gets the same ones."""
+    size = min(size, stream.known_rows or size)
     _check_memory(stream, size)
     held = _empty(stream.signature, size + _SPARE)  # Untouched pages take no memory.
     free = np.arange(size + _SPARE)

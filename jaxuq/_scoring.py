@@ -40,7 +40,9 @@ def _judge_rows(detector: Detector, rows: Activations) -> Judgement:
     method, calibration = detector.method, detector._calibration
     rows = jax.tree.map(lambda x: x.astype(jnp.float32), rows)
     # A sum is finite only if its terms are, and is several times quicker to test.
-    sound = jnp.isfinite(sum(x.sum(-1) for x in jax.tree.leaves(rows)))
+    # Logits that are masked with the lowest float would overflow one.
+    sound = jnp.isfinite(sum(x.sum(-1) for x in rows.layers.values()))
+    sound &= jnp.isfinite(rows.logits).all(-1)
     prediction = rows.logits.argmax(-1)
     logits = jnp.where(sound[..., None], rows.logits, 0)
     evidence = method._evaluate(detector._state, Activations(rows.layers, logits))

@@ -46,10 +46,14 @@ class Stream:
       signature: The shape of a row, taken from the first batch's chosen `layers`.
       devices: How many of this process's devices hold rows.
       distributed: Whether other processes hold rows too.
+      known_rows: How many rows there are at most, where that is known in advance.
     """
 
     def __init__(
-        self, batches: Callable[[], Batches], layers: Sequence[str] | None = None
+        self,
+        batches: Callable[[], Batches],
+        layers: Sequence[str] | None = None,
+        one_batch: bool = False,
     ) -> None:
         self._batches = functools.partial(_under_mesh, jax.sharding.get_mesh(), batches)
         rest = self._batches()
@@ -60,6 +64,7 @@ class Stream:
         self.signature = _checks.signature_of(activations).narrowed(layers)
         self.devices = _sharding.local_device_count(first)
         self.distributed = _sharding.spans_processes(first)
+        self.known_rows = len(activations.logits) if one_batch else None
         self._begun: Iterator[Any] | None = _prepend(first, rest)
         self._rows: int | None = None
 
@@ -163,6 +168,7 @@ class _Mapped(Stream):
     ) -> None:
         self._source, self._change, self.signature = source, change, shape
         self.devices, self.distributed = source.devices, source.distributed
+        self.known_rows = source.known_rows
 
     def __iter__(self) -> Iterator[Rows]:
         return map(self._change, self._source)

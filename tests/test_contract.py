@@ -116,6 +116,22 @@ def test_gradients_are_finite_and_right(detector):
     )
 
 
+def test_float64_mode_changes_nothing(method, detector, tmp_path):
+    with jax.enable_x64():
+        jaxuq.save(jaxuq.fit(TRAIN, LABELS, method), tmp_path / "guard")
+        found = jaxuq.score(jaxuq.load(tmp_path / "guard"), TEST)
+    assert found.dtype == jnp.float32
+    np.testing.assert_allclose(found, jaxuq.score(detector, TEST), atol=1e-3)
+
+
+def test_logits_masked_with_the_lowest_float_are_judged(detector):
+    best = TEST.logits == TEST.logits.max(1, keepdims=True)
+    lowest = np.finfo(np.float32).min
+    masked = jaxuq.Activations(TEST.layers, np.where(best, TEST.logits, lowest))
+    before, after = (jaxuq.score(detector, x, raw=True) for x in (TEST, masked))
+    assert (after > before - np.log(3)).all()  # The most that an energy can lose.
+
+
 def test_no_rank_is_promoted_implicitly(method):
     with jax.numpy_rank_promotion("raise"):
         detector = jaxuq.fit(TRAIN, LABELS, method)

@@ -85,6 +85,22 @@ def test_layers_of_noise_or_of_constants_are_left_out():
     assert {name for name, part in parts.items() if part.any()} == {"b"}
 
 
+def test_width_does_not_win_weight_for_noise_between_two_classes():
+    random = np.random.default_rng(0)
+    labels = np.arange(4000) % 2
+    signal = random.normal(size=(4000, 16)) + 0.65 * labels[:, None]
+    layers = {"signal": signal, "noise": random.normal(size=(4000, 256))}
+    detector = jaxuq.fit(jaxuq.Activations(layers, np.eye(2)[labels]), labels)
+    assert detector._state.weights["signal"].share == 1
+
+
+def test_repeated_rows_do_not_tighten_the_threshold():
+    rows = np.arange(4200) % 840
+    detector = jaxuq.fit(TRAIN[rows], LABELS[rows])
+    accepted = jaxuq.accept(detector, TEST)[TEST.logits.argmax(1) == TEST_LABELS]
+    assert accepted.mean() == pytest.approx(0.95, abs=0.04)
+
+
 def test_20_rows_a_class_in_64_dimensions():
     with pytest.warns(UserWarning, match=r"only 1\d training rows.*calibrate"):
         detector = jaxuq.fit(*blobs(60, widths=(64,)))

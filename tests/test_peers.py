@@ -32,7 +32,7 @@ def far_and_correlated(rows):
 
 @pytest.mark.parametrize(
     ("relative", "normalize", "far"),
-    [(0, 0, 0), (1, 0, 0), (0, 1, 0), (1, 1, 0), (0, 0, 1), (1, 0, 1)],
+    [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1)],
 )
 def test_mahalanobis(relative, normalize, far):
     train, test = map(far_and_correlated, (TRAIN, TEST)) if far else (TRAIN, TEST)
@@ -101,6 +101,11 @@ def test_a_mixture_finds_the_components_that_scikit_learn_does():
         np.testing.assert_allclose(found[mine], expected, rtol=1e-3)
 
 
+def test_one_array_is_charged_only_for_the_rows_that_it_has():
+    generous = scores(jaxuq.ViM(rows=10**12))
+    np.testing.assert_array_equal(generous, scores(jaxuq.ViM()))
+
+
 def test_layers_add_up():
     train, labels = blobs(3000)
     both, a, b = (
@@ -118,12 +123,14 @@ def test_layers_add_up():
         (jaxuq.ViM(dimensions=10), TRAIN, "no residual"),
         (jaxuq.ViM(), jax.tree.map(lambda x: x - 100, TRAIN), "not log-probabilities"),
         (jaxuq.ViM(), jax.tree.map(lambda x: x * 1e20, TRAIN), "'a'.*Scale it down"),
+        (jaxuq.ViM(), jax.tree.map(lambda x: x / 1e20, TRAIN), "'a'.*Scale it up"),
+        (jaxuq.GaussianMixture(rows=4), TRAIN, "Raise it to at least 12"),
         (jaxuq.ViM(rows=10**12), TRAIN, r"needs about.*Lower the method's `rows`"),
     ],
 )
 def test_fits_that_cannot_work(method, rows, message):
     with pytest.raises(ValueError, match=message):
-        jaxuq.fit(rows, LABELS[: len(rows.logits)], method)
+        jaxuq.fit_batches([(rows, LABELS[: len(rows.logits)])], method)
 
 
 @pytest.mark.parametrize(
@@ -134,6 +141,7 @@ def test_fits_that_cannot_work(method, rows, message):
         (jaxuq.GaussianMixture, {"components": 2.5}),
         (jaxuq.Mahalanobis, {"ridge": np.nan}),
         (jaxuq.Mahalanobis, {"relative": "no"}),
+        (jaxuq.Mahalanobis, {"relative": True, "normalize": True}),
         (jaxuq.LatentSubspaces, {"rare_classes": "skip"}),
     ],
 )

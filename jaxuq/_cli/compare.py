@@ -9,7 +9,7 @@ from absl import flags
 from jaxuq._cli import options
 from jaxuq._files import atomic
 from jaxuq._studies import compare, problems, results
-from jaxuq._studies.data import digest
+from jaxuq._studies.data import Dataset
 from jaxuq._studies.settings import versions
 from jaxuq._types import InputError
 
@@ -31,9 +31,11 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("development", False, text, values)
 
 
-def _cell(name: str, dataset: problems.Dataset, label: int, out: Path) -> pd.DataFrame:
-    """The rows of one experiment, which are kept under the digest of its data."""
-    path = out / "compared" / f"{name}_{label}_{digest(dataset)}.json"
+def _cell(name: str, dataset: Dataset, label: int, out: Path) -> pd.DataFrame:
+    """The rows of one experiment, which are kept so that a run can resume."""
+    path = (
+        out / "compared" / f"{name}_{label}_{compare.fingerprint(name, dataset)}.json"
+    )
     if not path.exists():
         rows = compare.run(name, dataset, label, out).to_dict("records")
         with atomic(path) as scratch:

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq import _reservoir
 from jaxuq._checks import Signature
 from jaxuq._methods.base import Method
+from jaxuq._stream import Stream
 from jaxuq._types import InputError, PyTree
 
 FEWEST_ROWS = 2
@@ -51,6 +53,21 @@ class ByClass(Method):
                 "Add rows, or always reject such a class with "
                 f'method={type(self).__name__}(rare_classes="reject").'
             )
+
+    def _sample(
+        self, stream: Stream, rows: int
+    ) -> tuple[_reservoir.Sample, np.ndarray]:
+        """At most `rows` training rows, and each class's count of correct ones."""
+        classes = stream.signature.classes
+        if rows < (least := 2 * FEWEST_ROWS * classes):
+            raise InputError(
+                f"rows={rows} is too few for {classes} classes. Raise it to at least "
+                f"{least}."
+            )
+        sample = _reservoir.draw(stream, rows)
+        counts = np.bincount(sample.labels[sample.correct], minlength=classes)
+        self._check_classes(counts)
+        return sample, counts.astype(np.int32)
 
     def _rejected_classes(self, state: PyTree) -> list[int]:
         return np.flatnonzero(np.asarray(state.counts) < FEWEST_ROWS).tolist()

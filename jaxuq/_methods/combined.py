@@ -18,47 +18,52 @@ from jaxuq._stream import Rows, Stream
 from jaxuq._types import Activations, Array, InputError, PyTree
 
 _ASIDE = 4096  # Rows set aside, or a quarter of them all if that is fewer.
-_NORMAL = np.linspace(-2.5, 2.5, 21, dtype=np.float32)
+_ODDS = np.linspace(-5, 5, 21, dtype=np.float32)  # Saved files depend on these.
 
 
 class State(NamedTuple):
     members: tuple[PyTree, ...]
-    knots: Array  # [members, 21], each raw score's quantiles at the levels of `_NORMAL`
+    knots: Array  # [members, 21], each raw score's quantiles at the log-odds `_ODDS`
     threshold: Array  # [1]
 
 
 def _knots(scores: np.ndarray) -> np.ndarray:
-    """Strictly increasing, even where scores tie."""
-    knots = np.quantile(scores, special.ndtr(_NORMAL)).astype(np.float32)
-    return knots + np.float32(1e-5) * (1 + np.abs(knots).max()) * _NORMAL
+    """Knots that tie are spread from the middle, so that they strictly increase."""
+    knots = np.quantile(scores, special.expit(_ODDS)).astype(np.float32)
+    steps, middle = np.float32(1e-5) * np.abs(knots) + 1e-20, len(knots) // 2
+    for i in range(middle, len(knots) - 1):
+        knots[i + 1] = max(knots[i + 1], knots[i] + steps[i])
+    for i in range(middle, 0, -1):
+        knots[i - 1] = min(knots[i - 1], knots[i] - steps[i])
+    return knots
 
 
-def _normal(knots: Array, raw: jax.Array) -> jax.Array:
-    """The standard normal score of the same rank, continued in line past the knots."""
+def _log_rank(knots: Array, raw: jax.Array) -> jax.Array:
+    """The log of the share of scores below `raw`. Its odds run on past the knots."""
     low, middle, high = knots[0], knots[len(knots) // 2], knots[-1]
     sound = jnp.isfinite(raw)
     raw = jnp.where(sound, raw, middle)
     inside = jnp.clip(raw, low, high)
     beyond = (raw - inside) / jnp.where(raw < low, middle - low, high - middle)
-    found = jnp.interp(inside, knots, _NORMAL) + _NORMAL[-1] * beyond
-    return jnp.where(sound, found, -jnp.inf)
+    odds = jnp.interp(inside, knots, _ODDS) + _ODDS[-1] * beyond
+    return jnp.where(sound, jax.nn.log_sigmoid(odds), -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True)
 class Combined(Method):
-    """The weighted sum of several methods' scores, once they are on one scale.
+    """Several methods as one, by Fisher's combination of their p-values.
 
     Some training rows are set aside, and the methods are fitted to the rest. Each raw
-    score becomes the standard normal score of the same rank among the right answers set
-    aside. The score is the sigmoid of their sum, and is above 0.5 for about 95% of
-    right answers.
+    score becomes the logarithm of its rank among the right answers set aside, so that
+    no method's trust can outweigh another's alarm. The score is the sigmoid of their
+    weighted mean, shifted to be above 0.5 for 95% of those right answers.
 
     Attributes:
-      methods: Any methods, each with its own settings and `layers`.
+      methods: Any other methods, each with its own settings and `layers`.
       weights: A positive number for each. By default they are equal.
 
     References:
-      Stouffer et al., The American Soldier, 1949.
+      Fisher, Statistical Methods for Research Workers, 1932.
 
     Examples:
       >>> from jaxuq import LatentGaussian, Margin
@@ -81,6 +86,8 @@ class Combined(Method):
                 "Combined takes a list of methods, such as [jaxuq.LatentGaussian(), "
                 f"jaxuq.Margin()], not {self.methods!r}."
             )
+        if any(isinstance(m, Combined) for m in methods):
+            raise InputError("Combined does not nest. List all the methods in one.")
         given = np.ones(len(methods)) if self.weights is None else self.weights
         weights = np.asarray(given, float)
         positive = (weights > 0) & (weights < np.inf)
@@ -98,10 +105,10 @@ class Combined(Method):
 
     def _parts(self, state: State, raw: list[jax.Array]) -> dict[str, jax.Array]:
         weights = np.array(self.weights, np.float32)
-        weights /= np.linalg.norm(weights)
+        weights /= weights.sum()
         return {
-            f"{i}:{type(method).__name__}": weights[i] * _normal(state.knots[i], raw[i])
-            - weights[i] ** 2 * state.threshold[0]
+            f"{i}:{type(method).__name__}": weights[i]
+            * (_log_rank(state.knots[i], raw[i]) - state.threshold[0])
             for i, method in enumerate(self.methods)
         }
 
@@ -135,7 +142,7 @@ class Combined(Method):
 
     def _shapes(self, signature: Signature) -> PyTree:
         members = tuple(m._shapes(signature.narrowed(m.layers)) for m in self.methods)
-        return State(members, floats(len(members), len(_NORMAL)), floats(1))
+        return State(members, floats(len(members), len(_ODDS)), floats(1))
 
     def _evaluate(self, state: State, activations: Activations) -> Evidence:
         return squashed(

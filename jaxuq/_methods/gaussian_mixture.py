@@ -78,9 +78,7 @@ class GaussianMixture(ByClass):
         return Mixture(np.where(slots < count, peaks, -_NEVER), means, whiteners)
 
     def _fit(self, stream: Stream) -> State:
-        sample = _reservoir.draw(stream, self.rows)
-        counts = sample.correct_counts()
-        self._check_classes(counts)
+        sample, counts = self._sample(stream, self.rows)
         state = State(counts, {}, {})
         for name, layer in sample.activations.layers.items():
             rows = np.asarray(layer[sample.correct])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq import _clusters, _patches, _principal, _reservoir
+from jaxuq import _clusters, _linalg, _patches, _principal, _reservoir
 from jaxuq._checks import Signature
 from jaxuq._gaussians import Gaussians, own_closeness
 from jaxuq._methods import reference
@@ -20,12 +20,14 @@ from jaxuq._stream import Stream
 from jaxuq._types import Activations, Array, PyTree
 
 _GAUSSIAN_AXES, _PATCH_AXES = 256, 128
-_LENGTH_WEIGHT = 0.25
 _RIDGE = 0.003  # Of a class's mean variance.
 _ALL_PATCHES = 320  # Shared among the classes, though each gets at least one.
+_LEAST_SHARE = 0.2  # Of the largest. A layer with less is not evaluated.
+
+# Saved detectors are scored with these, so they never change.
+_LENGTH_WEIGHT = 0.25
 _NEAR = 1e-3  # Added to squared distances, which rounding would otherwise decide.
 _FAR = 1e6
-_LEAST_SHARE = 0.2  # Of the largest. A layer with less is not evaluated.
 
 
 class Chart(NamedTuple):
@@ -68,7 +70,7 @@ class _Measures(NamedTuple):
 def _polar(live: Array, typical: Array, rows: Array) -> jax.Array:
     """Each row's direction, with the logarithm of its length as one more column."""
     squares = jnp.square(rows * live[None]).sum(1, keepdims=True)
-    length = jnp.sqrt(squares + jnp.square(1e-3 * typical[None]))
+    length = jnp.sqrt(squares + jnp.square(1e-3 * typical[None]) + _linalg.TINY)
     return jnp.hstack([rows / length, _LENGTH_WEIGHT * jnp.log(length / typical[None])])
 
 
@@ -107,7 +109,9 @@ def _measure(
     closeness = own_closeness(gaussians, z if predicted.ndim else z[0], predicted)
     mahalanobis = leftover - 2 * jnp.atleast_1d(closeness)
 
-    apart = _patches.squared_distances(patches, z[:, :_PATCH_AXES]) + _NEAR
+    apart = (
+        _patches.squared_distances(patches, z[:, : patches.centres.shape[-1]]) + _NEAR
+    )
     apart = jnp.where(fitted[None], apart, _FAR)
     own = jax.nn.one_hot(jnp.atleast_1d(predicted), len(fitted), dtype=bool)
     nearest_other = jnp.where(own, _FAR, apart).min(1)
@@ -116,16 +120,19 @@ def _measure(
     return _Measures(terms, mahalanobis, apart.argmin(1))
 
 
+def _merit(measures: _Measures, labels: np.ndarray, good: np.ndarray) -> float:
+    """Higher if a layer's classes fill more dimensions, and if they overlap less."""
+    sizes = np.bincount(labels)
+    present = int(np.count_nonzero(sizes))
+    error = np.sum((measures.nearest != labels) / sizes[labels]) / present
+    skill = max(1 - error / (1 - 1 / max(present, 2)), 0.01)  # 0 is guessing.
+    return skill * (1 + np.median(measures.mahalanobis[good])) / (0.01 + error)
+
+
 def _weigh(
     measures: dict[str, _Measures], labels: np.ndarray, good: np.ndarray
 ) -> dict[str, Weight]:
-    """A layer counts for more if its classes fill more dimensions, and overlap less."""
-    merits = np.array(
-        [
-            (1 + np.median(m.mahalanobis[good])) / (0.01 + np.mean(m.nearest != labels))
-            for m in measures.values()
-        ]
-    )
+    merits = np.array([_merit(m, labels, good) for m in measures.values()])
     shares = (merits / merits.max()) ** 4
     shares = np.where(shares < _LEAST_SHARE, 0, shares)
     shares = (shares / shares.sum()).astype(np.float32)
@@ -155,12 +162,13 @@ class LatentSubspaces(ByClass):
 
     The second takes each class as a few flat patches. Both are standardised on training
     rows that were set aside, and averaged over the layers with weights learnt there.
-    The score is the sigmoid of their sum, and is above 0.5 for about 95% of right
-    answers. `docs/method.md` has the details.
+    The score is the sigmoid of their sum, and is above 0.5 for 95% of the right
+    answers set aside. A network that overfits keeps fewer new ones: `calibrate` it.
 
     Attributes:
       rows: The most training rows to sample. Memory and time follow this.
-      patches: The most patches for a class. The time to score follows this.
+      patches: The most patches for a class. Over all classes there are at most 320, or
+        one each. The time to score follows their number.
       layers: The names of the layers to choose among. By default, all.
       rare_classes: For a class with fewer than two correctly classified rows, raise an
         `"error"` or always `"reject"` predictions of it.
@@ -177,11 +185,6 @@ class LatentSubspaces(ByClass):
         self._check_count("rows")
         self._check_count("patches")
 
-    def _layout(self, classes: int) -> tuple[bool, int]:
-        """Whether the classes must share one covariance, and the patches of each."""
-        shared = self.rows // classes < 2 * _GAUSSIAN_AXES
-        return shared, min(self.patches, max(1, _ALL_PATCHES // classes))
-
     def _geometry(self, rows: Array, labels: np.ndarray, classes: int) -> Geometry:
         live = np.any(rows, 0).astype(np.float32)
         length = np.array([np.median(np.linalg.norm(rows, axis=1)) or 1], np.float32)
@@ -190,7 +193,8 @@ class LatentSubspaces(ByClass):
         z = np.asarray(_coordinates(principal, polar)[0])
         groups = np.split(z, np.searchsorted(labels, np.arange(1, classes)))
         groups = [x if len(x) else z[:1] for x in groups]  # Such a class is rejected.
-        shared, patches = self._layout(classes)
+        shared = self.rows // classes < 2 * _GAUSSIAN_AXES
+        patches = min(self.patches, max(1, _ALL_PATCHES // classes))
         return Geometry(
             Chart(live, length, principal),
             _class_gaussians(groups, shared),
@@ -198,11 +202,8 @@ class LatentSubspaces(ByClass):
         )
 
     def _fit(self, stream: Stream) -> State:
-        sample = _reservoir.draw(stream, self.rows)
-        counts = sample.correct_counts()
-        self._check_classes(counts)
-        fitted, size = counts >= FEWEST_ROWS, len(sample.labels)
-        is_aside = np.arange(size) % np.clip(size // 1024, 4, 8) == 1
+        sample, counts = self._sample(stream, self.rows)
+        fitted, is_aside = counts >= FEWEST_ROWS, reference.set_aside(sample)
         aside = sample.take(is_aside)
         good = aside.correct & fitted[aside.labels]
         reference.check_reference(good.sum())
@@ -224,16 +225,14 @@ class LatentSubspaces(ByClass):
 
     def _shapes(self, signature: Signature) -> PyTree:
         classes = signature.classes
-        shared, patches = self._layout(classes)
 
         def geometry(width: int) -> Geometry:
-            d, p = min(width + 1, _GAUSSIAN_AXES), min(width + 1, _PATCH_AXES)
-            axes = floats(width + 1), floats(width + 1, d), floats(d), floats(1)
-            means, each = floats(classes, d), (classes, patches, p)
+            axes = floats(width + 1), floats(width + 1, -1), floats(-1), floats(1)
+            means = floats(classes, -1)
             return Geometry(
                 Chart(floats(width), floats(1), Principal(*axes)),
-                Gaussians(means, means, floats(1 if shared else classes, d, d)),
-                Patches(floats(*each), floats(min(_patches.RANK, p), *each)),
+                Gaussians(means, means, floats(-1, -1, -1)),
+                Patches(floats(classes, -1, -1), floats(-1, classes, -1, -1)),
             )
 
         layers = {name: geometry(width) for name, width in signature.widths}

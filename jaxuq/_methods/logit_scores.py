@@ -15,7 +15,10 @@ from jaxuq._types import Activations, PyTree
 def _losers(logits: jax.Array) -> jax.Array:
     """Each logit less the largest, and -∞ in the place of the largest."""
     winner = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)
-    return jnp.where(winner, -jnp.inf, logits - logits.max(-1, keepdims=True))
+    gaps = jnp.maximum(
+        logits - logits.max(-1, keepdims=True), -1e30
+    )  # Sums stay finite.
+    return jnp.where(winner, -jnp.inf, gaps)
 
 
 class _FromLogits(Method):

@@ -14,7 +14,7 @@ from jaxuq._gaussians import Gaussians, closeness
 from jaxuq._methods.base import Evidence, floats, on_sound_rows, summed
 from jaxuq._methods.by_class import FEWEST_ROWS, ByClass, counts_shape
 from jaxuq._stream import Rows, Stream
-from jaxuq._types import Activations, Array, PyTree
+from jaxuq._types import Activations, Array, InputError, PyTree
 
 
 class Discriminants(NamedTuple):
@@ -85,6 +85,11 @@ class Mahalanobis(ByClass):
         self._check_ridge(self.ridge)
         self._check_switch("relative")
         self._check_switch("normalize")
+        if self.relative and self.normalize:
+            raise InputError(
+                "Choose `relative` or `normalize`. With both, a dead unit that wakes "
+                "can raise a row's trust."
+            )
 
     def _fit(self, stream: Stream) -> State:
         _class_statistics.check_memory(stream, shared=True)

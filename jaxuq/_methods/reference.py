@@ -2,12 +2,30 @@
 
 import warnings
 
+import jax
 import numpy as np
 
+from jaxuq._reservoir import Sample
 from jaxuq._types import InputError
 
 _KEEP = 0.95
 _ENOUGH_ROWS = 100
+
+
+def set_aside(sample: Sample) -> np.ndarray:
+    """A mask of every eighth row, or up to every fourth of a small sample.
+
+    Copies of a row stay together, and each class keeps its first row.
+    """
+    random = np.random.default_rng(0)
+    fingerprints = sample.labels.astype(np.uint64)
+    for x in jax.tree.leaves(sample.activations):
+        factors = random.integers(2**64, size=x.shape[1], dtype=np.uint64)
+        fingerprints += np.einsum("nd,d->n", x.view(np.uint32), factors)
+    _, firsts, copies = np.unique(fingerprints, return_index=True, return_inverse=True)
+    rank = np.searchsorted(np.sort(firsts), firsts[copies])
+    kept = rank[np.searchsorted(sample.labels, sample.labels)]
+    return (rank % np.clip(len(firsts) // 1024, 4, 8) == 1) & (rank != kept)
 
 
 def check_reference(rows: int) -> None:
@@ -15,7 +33,7 @@ def check_reference(rows: int) -> None:
     if rows < 2:
         raise InputError(
             f"Only {rows} of the rows set aside to scale the scores are correctly "
-            "classified, and at least 2 must be. Fit on more rows."
+            "classified, and at least 2 must be. Fit on more distinct rows."
         )
     if rows < _ENOUGH_ROWS:
         warnings.warn(

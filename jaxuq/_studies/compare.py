@@ -1,6 +1,7 @@
 """Every detector on one network, at one share of right answers kept."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from jaxuq._studies.measures import rejected_at
 from jaxuq._studies.model import activations
 from jaxuq._studies.networks import Trainer, store_for
 from jaxuq._studies.problems import PROBLEMS
+from jaxuq._studies.settings import versions
 
 TP = 0.928  # The paper's, at 4x256 with dropout 0.25 and percentiles (2, 10).
 DEFAULT = "subspaces"
@@ -64,6 +66,12 @@ def _contenders(
     yield f"{_ABLATED}one patch a class", jaxuq.fit(train, labels, flat)
 
 
+def fingerprint(name: str, dataset: Dataset) -> str:
+    """Of the data, settings and versions that decide an experiment's rows."""
+    settings = digest(dataset), PROBLEMS[name].recipe, detectors.by_name(""), versions()
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
+
+
 def run(name: str, dataset: Dataset, label: int, out: Path) -> pd.DataFrame:
     """A row for each method, on the problem `name` with the class `label` held out.
 
@@ -83,15 +91,16 @@ def run(name: str, dataset: Dataset, label: int, out: Path) -> pd.DataFrame:
     for method, detector in _contenders(train, task.train.labels, model.last):
         raw = np.asarray(jaxuq.score(detector, test, raw=True))
         right, wrong = raw[correct], raw[~correct & ~novel]
+        erred = len(right) and len(wrong)
         rows.append(
             {
                 "problem": name,
                 "holdout": label,
                 "method": method,
                 "accuracy": correct[~novel].mean(),
-                "tn": rejected_at(right, wrong, TP),
+                "tn": rejected_at(right, wrong, TP) if erred else np.nan,
                 "tn_ood": rejected_at(right, raw[novel], TP),
-                "auroc_error": jaxuq.metrics.auroc(right, wrong),
+                "auroc_error": jaxuq.metrics.auroc(right, wrong) if erred else np.nan,
                 "auroc_ood": jaxuq.metrics.auroc(raw[~novel], raw[novel]),
             }
         )

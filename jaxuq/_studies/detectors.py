@@ -10,7 +10,7 @@ from jaxuq._fitting import fit
 from jaxuq._types import Activations
 
 
-def _by_name(last: str) -> dict[str, methods.Method]:
+def by_name(last: str) -> dict[str, methods.Method]:
     """The published peers read the `last` hidden layer, and the others all layers."""
 
     def mahalanobis(**switches: bool) -> methods.Method:
@@ -34,12 +34,12 @@ def _by_name(last: str) -> dict[str, methods.Method]:
     }
 
 
-NAMES = tuple(_by_name(""))
+NAMES = tuple(by_name(""))
 
 
 def fitted(name: str, train: Activations, labels: np.ndarray, last: str) -> Detector:
     """The method `name`, fitted to a network that may not have learnt every class."""
-    detector = fit(train, labels, _by_name(last)[name])
+    detector = fit(train, labels, by_name(last)[name])
     if rare := detector.method._rejected_classes(detector._state):
         warnings.warn(
             f"The network is almost never right about its classes {rare} (counting "
