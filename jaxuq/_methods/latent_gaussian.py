@@ -56,7 +56,7 @@ class LatentGaussian(ByClass):
     alpha: float = 3.0
     beta: float = 50.0
     _: dataclasses.KW_ONLY
-    ridge: float = 0.001
+    ridge: float = 1e-4
     covariance: Literal["full", "shared"] = "full"
 
     _rereads = True
