@@ -113,3 +113,16 @@ def test_ties_are_split_at_random_by_hand():
     np.testing.assert_allclose(risks[[4, 9, 14, 19]], [0, 0, 0.5 / 3, 1 / 4])
     votes = np.array([0, 1, 9, 9, 10], np.float32) / 10
     assert measures.histogram(votes).tolist() == [2, 0, 0, 0, 0, 0, 0, 0, 2, 1]
+
+
+def test_the_authors_count_99_votes_as_neither_accepted_nor_rejected(
+    command, tiny, tmp_path
+):
+    def rates(*flags):
+        sizes = "--holdout=1", "--methods=mc_dropout", "--passes=100"
+        command("holdout", *tiny, *sizes, f"--out={tmp_path}", *flags)
+        return pd.read_csv(tmp_path / "results.csv").iloc[0]
+
+    ours, theirs = rates("--dropout=0.02"), rates("--dropout=0.02", "--authors=votes")
+    assert theirs["tp"] == ours["tp"]
+    assert theirs["tn_ood"] < ours["tn_ood"]

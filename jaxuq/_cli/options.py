@@ -94,7 +94,7 @@ def define_study(
         "dataset": ("mnist", "mnist, a folder of IDX files, an .npz, or tfds:NAME."),
         "authors": (
             None,
-            "Train as the authors' code does, in any of: loss, network, schedule.",
+            f"Do as the authors' code does, in any of: {', '.join(authors.PARTS)}.",
         ),
         "out": (out, "The folder for the results."),
     }

@@ -1,4 +1,4 @@
-"""The three ways in which the authors' published code trains differently.
+"""The ways in which the authors' published code trains and counts differently.
 
 The paper mentions none of them. Each can be switched on by itself, to see what it does
 to the results. The source is github.com/luigisbailo/paper_uncertainty_quantification.
@@ -10,15 +10,21 @@ from collections.abc import Iterator
 
 import flax.linen as nn
 import jax
+import numpy as np
 
 from jaxuq._studies import training
 from jaxuq._studies.data import Split
 from jaxuq._studies.model import MLP, dense, dropout
 from jaxuq._types import Activations, PyTree
 
-PARTS = ("loss", "network", "schedule")
+PARTS = ("loss", "network", "schedule", "votes")
 
 _BATCH_ABOVE = {0.92: 32, 0.93: 64, 0.95: 256}  # By training accuracy.
+
+
+def not_rejected(share: np.ndarray) -> np.ndarray:
+    """With `"votes"`, 99 votes of 100 count neither as accepted nor as rejected."""
+    return share >= np.float32(0.99) - 1e-6
 
 
 class AuthorsMLP(MLP):

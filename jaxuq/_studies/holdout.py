@@ -21,12 +21,9 @@ def holdout_name(held_out: Sequence[int]) -> str:
 
 def trainer_for(settings: Settings, classes: int, store: Path | None = None) -> Trainer:
     shape = *settings.arch, classes, settings.dropout
-    model = (
-        authors.AuthorsMLP(*shape, settings.authors)
-        if settings.authors
-        else MLP(*shape)
-    )
-    history = authors.epochs if "schedule" in settings.authors else training.epochs
+    parts = settings.trained_as_authors
+    model = authors.AuthorsMLP(*shape, parts) if parts else MLP(*shape)
+    history = authors.epochs if "schedule" in parts else training.epochs
     return Trainer(model, settings.recipe, settings.seed, store, history)
 
 
@@ -63,6 +60,13 @@ def run(
     for entry, outcome in panel.judge(task.test.images):
         pair = "" if entry.alpha is None else f" ({entry.alpha:g}, {entry.beta:g})"
         say(f"scored {entry.method}{pair}")
+        measures = measure(outcome, task)
+        if "votes" in settings.authors and entry.method in judges.VOTERS:
+            lenient = outcome._replace(
+                accepted=authors.not_rejected(outcome.confidence)
+            )
+            theirs = measure(lenient, task)
+            measures |= {rate: theirs[rate] for rate in ("tn", "tn_ood")}
         rows.append(
             {
                 "method": entry.method,
@@ -72,7 +76,7 @@ def run(
                 "beta": entry.beta,
                 "holdout": holdout_name(held_out),
                 "seed": settings.seed,
-                **measure(outcome, task),
+                **measures,
                 "authors": "+".join(settings.authors),
                 "as_published": as_published,
                 "epochs": entry.epochs,

@@ -18,7 +18,7 @@ from jaxuq._studies.settings import Settings
 from jaxuq._studies.tables import label
 from jaxuq._types import InputError
 
-FIXED_NORM = 10.0  # About the norm of the centred logits after one epoch on MNIST.
+FIXED_NORM = 10.0  # Between upright and turned MNIST digits' after one epoch.
 MEASURES = [
     "confidence",
     "uncertainty",

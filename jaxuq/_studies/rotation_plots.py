@@ -58,8 +58,8 @@ def drift(summary: pd.DataFrame, turn: str) -> Figure:
     titles = {
         "confidence": "Mean confidence",
         "uncertainty": "Mean uncertainty",
-        "logit_norm": "Mean norm of the centred logits",
-        "latent_accepted": "Accepted by the latent method",
+        "logit_norm": "Mean norm of the logits",
+        "latent_accepted": "Accepted by latent",
     }
     grid = figure.subplots(1, len(titles))
     overall = summary[summary["label"] == "all"]

@@ -55,6 +55,11 @@ class Settings:
     authors: tuple[str, ...] = ()  # The parts of the authors' recipe to follow.
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
+    @property
+    def trained_as_authors(self) -> tuple[str, ...]:
+        """Those of the `authors` parts that change a network."""
+        return tuple(part for part in self.authors if part != "votes")
+
     def as_published(self, data: str) -> bool:
         """Whether the paper's figures apply, on data with this `digest`."""
         sizes = self.passes, self.members, self.recipe.target

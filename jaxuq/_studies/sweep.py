@@ -73,7 +73,7 @@ class Sweep:
 
     def _store(self, cell: Cell, data: str) -> Path:
         settings = cell.settings
-        training = settings.seed, settings.recipe, settings.authors
+        training = settings.seed, settings.recipe, settings.trained_as_authors
         return store_for(self.out, data, *training) / cell.name
 
     def _work(self, cell: Cell) -> int:
