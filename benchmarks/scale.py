@@ -1,6 +1,6 @@
-"""Peak memory and time of `fit_batches` as the rows grow tenfold.
+"""Peak memory and time of `fit_batches` and `select` as the rows grow tenfold.
 
-Run `python benchmarks/scale.py` on an idle Linux or macOS machine. Each fit has a
+Run `python benchmarks/scale.py` on an idle Linux or macOS machine. Each case has a
 process of its own. Its time includes compilation, and leaves out making the rows.
 """
 
@@ -25,6 +25,7 @@ class Case(NamedTuple):
     classes: int
     width: int
     rows: int
+    picks: int = 0  # If any, the rows are a pool for `select`.
 
 
 def batches(case: Case) -> Iterator[tuple[jaxuq.Activations, np.ndarray]]:
@@ -51,9 +52,15 @@ def measure(case: Case) -> tuple[float, float, float]:
             yield batch
             began = time.perf_counter()
 
-    began = time.perf_counter()
     method = jaxuq.LatentGaussian(alpha=3, beta=50, covariance=case.covariance)
-    detector = jax.block_until_ready(jaxuq.fit_batches(stream, method))
+    if case.picks:
+        detector = jaxuq.fit_batches(lambda: batches(case._replace(rows=10**5)), method)
+        began = time.perf_counter()
+        picked = jaxuq.select(detector, (rows for rows, _ in stream()), case.picks)
+        assert len(set(picked)) == case.picks
+    else:
+        began = time.perf_counter()
+        detector = jax.block_until_ready(jaxuq.fit_batches(stream, method))
     seconds = time.perf_counter() - began - making
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     gigabytes = peak / 1e9 * (1 if sys.platform == "darwin" else 1024)
@@ -72,7 +79,11 @@ def run(case: Case) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    for large in (Case("full", 10, 512, 2_000_000), Case("shared", 1000, 2048, 10**6)):
+    for large in (
+        Case("full", 10, 512, 2_000_000),
+        Case("shared", 1000, 2048, 10**6),
+        Case("full", 10, 512, 10**6, picks=100),
+    ):
         few, many = run(large._replace(rows=large.rows // 10)), run(large)
         time_ratio, memory_ratio = np.divide(many, few)
         print(f"  rows x 10: time x {time_ratio:.1f}, memory x {memory_ratio:.2f}")

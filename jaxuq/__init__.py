@@ -6,12 +6,14 @@ from jaxuq._capture import capture, list_layers
 from jaxuq._confidence import confidence_uncertainty, confidence_uncertainty_from_logits
 from jaxuq._detector import Detector
 from jaxuq._fitting import fit, fit_batches
+from jaxuq._intervals import interval
 from jaxuq._methods import (
     Combined,
     Energy,
     Entropy,
     GaussianMixture,
     LatentGaussian,
+    LatentRegression,
     LatentSubspaces,
     Mahalanobis,
     Margin,
@@ -30,6 +32,7 @@ from jaxuq._scoring import (
     p_value,
     score,
 )
+from jaxuq._selection import select
 from jaxuq._storage import load, save
 from jaxuq._types import Activations
 
@@ -43,6 +46,7 @@ __all__ = [
     "Entropy",
     "GaussianMixture",
     "LatentGaussian",
+    "LatentRegression",
     "LatentSubspaces",
     "Mahalanobis",
     "Margin",
@@ -62,6 +66,7 @@ __all__ = [
     "fit_batches",
     "guard",
     "init_ensemble",
+    "interval",
     "list_layers",
     "load",
     "log_density",
@@ -70,5 +75,6 @@ __all__ = [
     "p_value",
     "save",
     "score",
+    "select",
     "smoothstep",
 ]

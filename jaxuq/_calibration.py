@@ -11,6 +11,7 @@ from scipy import special
 
 from jaxuq import _checks
 from jaxuq._detector import Calibration, Detector, check_detector
+from jaxuq._methods.latent_regression import error_scale
 from jaxuq._scoring import LOWEST, judge
 from jaxuq._sharding import to_host
 from jaxuq._types import Activations, Array, InputError
@@ -46,7 +47,8 @@ def calibrate(
       held_out: Familiar rows, set aside from training.
       keep: The share of familiar rows to accept. 0.95 unless `max_error` is given.
       per_class: Set a threshold, and give the guarantee, for each predicted class.
-      labels: The true classes of `held_out`, for `max_error`.
+      labels: The true classes of `held_out`, for `max_error`. For a regressor, its
+        targets, for `interval`.
       max_error: The error rate to allow among accepted predictions.
       confidence: How sure the bound `max_error` must be. 0.95 by default.
 
@@ -54,6 +56,14 @@ def calibrate(
       ValueError: If there are too few rows; the message says how many are needed.
     """
     check_detector(detector)
+    targets = None
+    if detector.method._regresses:
+        if per_class or max_error is not None or confidence is not None:
+            raise InputError(
+                "`per_class`, `max_error` and `confidence` are for classifiers. For a "
+                "regressor give `keep`, and the targets as `labels` for jaxuq.interval."
+            )
+        targets, labels = labels, None
     goal = check_goal(keep, labels is not None, max_error, confidence)
     held_out = _checks.conform(held_out, detector._signature)
     _refuse_unsound(held_out)
@@ -74,7 +84,7 @@ def calibrate(
             raw[rows], wrong[rows], goal["max_error"], risk, where
         )
 
-    group = np.minimum(predicted, groups - 1)
+    group = predicted if per_class else np.zeros(len(raw), int)
     order = np.lexsort((raw, group))
     counts = np.bincount(group, minlength=groups)
     rejected = detector.method._rejected_classes(detector._state) if per_class else []
@@ -87,8 +97,18 @@ def calibrate(
         scores=jnp.asarray(_nudged(raw[order], -1)),
         counts=jnp.asarray(counts.astype(np.int32)),
         goal=tuple(goal.items()),
+        errors=None if targets is None else _errors(detector, raw, predicted, targets),
     )
     return dataclasses.replace(detector, _calibration=calibration)
+
+
+def _errors(
+    detector: Detector, raw: np.ndarray, predicted: np.ndarray, targets: Array
+) -> jax.Array:
+    """Scaled and sorted, with a margin so that rounding uncovers no tied row."""
+    errors = np.abs(_checks.targets(to_host(targets), *predicted.shape) - predicted)
+    scaled = errors / np.asarray(error_scale(detector._state, raw))
+    return jnp.asarray(np.sort(scaled, 0) * (1 + _MARGIN))
 
 
 def check_goal(

@@ -10,10 +10,14 @@ import numpy as np
 from jaxuq._types import Activations, Array, InputError
 
 LARGEST_NORM = 1e15  # Of a row that methods square in float32.
+FOR_REGRESSORS = "For a regressor, fit with method=jaxuq.LatentRegression()."
 
 
 class Signature(NamedTuple):
-    """The shape of one row: each layer's width, sorted by name, and the classes."""
+    """The shape of one row: each layer's width, sorted by name, and the classes.
+
+    A regressor's outputs count as its classes.
+    """
 
     widths: tuple[tuple[str, int], ...]
     classes: int
@@ -34,13 +38,8 @@ def _named(activations: Activations) -> dict[str, Array]:
     return {**layers, "`logits`": activations.logits}
 
 
-def signature_of(activations: Activations, *, lone_row: bool = False) -> Signature:
-    """Checks types and shapes alone, so it also works under `jit`.
-
-    Args:
-      activations: The rows to describe.
-      lone_row: Whether to allow one row with no leading axis, as `vmap` passes it.
-    """
+def _checked(activations: Activations, lone_row: bool) -> Activations:
+    """The same rows, with a lone output as a column."""
     if not isinstance(activations, Activations):
         raise InputError(
             f"Expected jaxuq.Activations, not {type(activations).__name__}. Build "
@@ -55,6 +54,9 @@ def signature_of(activations: Activations, *, lone_row: bool = False) -> Signatu
             raise InputError(
                 f"{name} must be a NumPy or JAX array of real numbers, not {kind}."
             )
+    if {x.shape[:-1] for x in layers.values()} == {activations.logits.shape}:
+        activations = Activations(layers, activations.logits[..., None])
+    for name, x in _named(activations).items():
         if x.ndim not in ((1, 2) if lone_row else (2,)) or x.shape[-1] == 0:
             raise InputError(
                 f"{name} has shape {x.shape}, but must be [rows, width]. Pool or "
@@ -66,12 +68,13 @@ def signature_of(activations: Activations, *, lone_row: bool = False) -> Signatu
                 f"{name} has shape {x.shape} and `logits` {activations.logits.shape}. "
                 "Give each one row for every input."
             )
-    if activations.logits.shape[-1] < 2:
-        raise InputError(
-            "`logits` has one column, but needs one for each class. For a binary "
-            "model with one logit z, pass the two columns (0, z)."
-        )
-    widths = sorted((name, x.shape[-1]) for name, x in layers.items())
+    return activations
+
+
+def signature_of(activations: Activations) -> Signature:
+    """Checks types and shapes alone, so it also works under `jit`."""
+    activations = _checked(activations, lone_row=False)
+    widths = sorted((name, x.shape[-1]) for name, x in activations.layers.items())
     return Signature(tuple(widths), activations.logits.shape[-1])
 
 
@@ -82,9 +85,12 @@ def _is_real(dtype: np.dtype) -> bool:
 def conform(
     activations: Activations, expected: Signature, *, lone_row: bool = False
 ) -> Activations:
-    """The `expected` layers of `activations`, which may hold others too."""
-    found = signature_of(activations, lone_row=lone_row)
-    widths = dict(found.widths)
+    """The `expected` layers of `activations`, which may hold others too.
+
+    A `lone_row` has no leading axis, as `vmap` passes it.
+    """
+    activations = _checked(activations, lone_row)
+    widths = {name: x.shape[-1] for name, x in sorted(activations.layers.items())}
     for name, width in expected.widths:
         if name not in widths:
             raise InputError(
@@ -97,9 +103,9 @@ def conform(
                 f"Layer {name!r} has width {widths[name]}, but the detector is fitted "
                 f"on width {width}. Use the same model and pooling, or fit again."
             )
-    if found.classes != expected.classes:
+    if (columns := activations.logits.shape[-1]) != expected.classes:
         raise InputError(
-            f"`logits` has {found.classes} classes, but the detector is fitted on "
+            f"`logits` has {columns} columns, but the detector is fitted on "
             f"{expected.classes}. Use the same model, or fit again."
         )
     layers = {name: activations.layers[name] for name, _ in expected.widths}
@@ -147,7 +153,7 @@ def class_indices(
         if not one_hot.all():
             raise InputError(
                 f"The label in row {first_row + one_hot.argmin()} is not one-hot. "
-                "For soft labels, pass labels.argmax(-1)."
+                f"For soft labels, pass labels.argmax(-1). {FOR_REGRESSORS}"
             )
         labels = labels.argmax(1)
     labels = labels.reshape(rows)
@@ -161,7 +167,33 @@ def class_indices(
     return labels.astype(np.int32)
 
 
-def check_share(name: str, value: float) -> None:
-    """Refuses a setting that does not lie strictly between 0 and 1."""
-    if not 0 < value < 1:
+def targets(values: Array, rows: int, outputs: int, first_row: int = 0) -> np.ndarray:
+    """A regressor's targets, as finite float32 `[rows, outputs]`."""
+    values = np.asarray(values)
+    if not _is_real(values.dtype):
+        raise InputError(f"Targets must be real numbers, not {values.dtype}.")
+    if values.shape != (rows, outputs) and (*values.shape, 1) != (rows, outputs):
+        raise InputError(
+            f"Targets have shape {values.shape}, but there are {rows} rows of "
+            f"{outputs} predictions. Pass [{rows}, {outputs}]."
+        )
+    values = as_float32(values).reshape(rows, outputs)
+    if not (finite := np.isfinite(values).all(1)).all():
+        raise InputError(
+            f"The target in row {first_row + finite.argmin()}, counting from 0, is NaN "
+            "or infinite (as float32). Mend or drop that row."
+        )
+    return values
+
+
+def check_share(name: str, value: float, or_all: bool = False) -> None:
+    """Refuses a setting that is not between 0 and 1, or with `or_all` 1 itself."""
+    if isinstance(value, jax.core.Tracer):
+        raise InputError(f"`{name}` must be static under jit. Close over it.")
+    if np.shape(value) or not _is_real(np.asarray(value).dtype):
+        raise InputError(
+            f"`{name}` must be one number, not this {type(value).__name__}. Check the "
+            "order of the arguments, or pass them by name."
+        )
+    if not (0 < value < 1 or (or_all and value == 1)):
         raise InputError(f"`{name}` must lie between 0 and 1, such as 0.95: {value}.")

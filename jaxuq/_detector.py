@@ -20,12 +20,15 @@ class Calibration:
       scores: The held-out rows' raw scores, sorted by group and then by value.
       counts: How many of those each group has, `[groups]`.
       goal: What was asked for, as pairs of argument and value.
+      errors: A regressor's held-out errors over their expected size, `[n, outputs]`,
+        with each column sorted. None without targets.
     """
 
     threshold: jax.Array
     scores: jax.Array
     counts: jax.Array
     goal: tuple[tuple[str, float], ...] = dataclasses.field(metadata={"static": True})
+    errors: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -73,9 +76,10 @@ class Detector:
 
     def __repr__(self) -> str:
         goal = self._calibration and dict(self._calibration.goal)
+        columns = "outputs" if self.method._regresses else "classes"
         return (
             f"Detector({self.method}, layers={self.layers}, "
-            f"classes={self._signature.classes}, calibration={goal})"
+            f"{columns}={self._signature.classes}, calibration={goal})"
         )
 
 

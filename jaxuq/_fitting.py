@@ -21,7 +21,7 @@ def fit(
     Args:
       activations: The training rows, computed with dropout off.
       labels: The true classes, as indices into the columns of the logits, `[n]` or
-        `[n, 1]`, or one-hot.
+        `[n, 1]`, or one-hot. For `LatentRegression`, the targets.
       method: The settings, such as `LatentGaussian(alpha=3, beta=50)`. The default is
         the recommended method, now `LatentSubspaces()`. A later release may improve on
         it: name a method to keep it.
@@ -31,8 +31,7 @@ def fit(
         few rows, or a fit too large for the memory.
     """
     method = _chosen(method)
-    batch = activations, labels
-    return _fit(Stream(lambda: [batch], method.layers, one_batch=True), method)
+    return _fit(lambda: [(activations, labels)], method, one_batch=True)
 
 
 def fit_batches(
@@ -53,8 +52,7 @@ def fit_batches(
             f"this {type(batches).__name__} can be read only once. Pass a list, or a "
             "function that makes it afresh: fit_batches(lambda: my_batches())."
         )
-    source = batches if callable(batches) else lambda: batches
-    return _fit(Stream(source, method.layers), method)
+    return _fit(batches if callable(batches) else lambda: batches, method)
 
 
 def _chosen(method: Method | None) -> Method:
@@ -67,6 +65,9 @@ def _chosen(method: Method | None) -> Method:
     return method
 
 
-def _fit(stream: Stream, method: Method) -> Detector:
+def _fit(
+    batches: Callable[[], Batches], method: Method, one_batch: bool = False
+) -> Detector:
+    stream = Stream(batches, method.layers, one_batch, method._regresses)
     with jax.set_mesh(None):  # Each device works alone; `stream` recalls the mesh.
         return Detector(method, stream.signature, method._state_for(stream))

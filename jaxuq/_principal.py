@@ -36,9 +36,17 @@ def fit(rows: np.ndarray, dimensions: int) -> Principal:
     return Principal(*(np.ascontiguousarray(x, np.float32) for x in found))
 
 
-def project(principal: Principal, rows: Array) -> tuple[jax.Array, jax.Array]:
-    """Coordinates on the axes, and the squared distance off them over its mean."""
+def project(
+    principal: Principal, rows: Array, rough: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """Coordinates on the axes, and the squared distance off them over its mean.
+
+    A `rough` one saves a product, and may be out by 1e-5 times the width.
+    """
     centred = jnp.asarray(rows) - principal.mean[None]
     coordinates = _linalg.dot(centred, principal.axes)
-    off = jnp.square(centred).sum(1) - jnp.square(coordinates).sum(1)
+    if rough:
+        off = jnp.square(centred).sum(1) - jnp.square(coordinates).sum(1)
+    else:
+        off = jnp.square(centred - _linalg.dot(coordinates, principal.axes.T)).sum(1)
     return coordinates, jnp.maximum(off, 0) / principal.leftover

@@ -18,7 +18,7 @@ LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
 class Verdict(NamedTuple):
-    """For each input: the predicted class, its `score`, and whether to `accept` it."""
+    """For each input: the prediction, its `score`, and whether to `accept` it."""
 
     prediction: jax.Array
     score: jax.Array
@@ -43,7 +43,7 @@ def _judge_rows(detector: Detector, rows: Activations) -> Judgement:
     # Logits that are masked with the lowest float would overflow one.
     sound = jnp.isfinite(sum(x.sum(-1) for x in rows.layers.values()))
     sound &= jnp.isfinite(rows.logits).all(-1)
-    prediction = rows.logits.argmax(-1)
+    best = rows.logits.argmax(-1)
     logits = jnp.where(sound[..., None], rows.logits, 0)
     evidence = method._evaluate(detector._state, Activations(rows.layers, logits))
     sound &= jnp.isfinite(evidence.raw.total)
@@ -56,9 +56,10 @@ def _judge_rows(detector: Detector, rows: Activations) -> Judgement:
     if calibration is None:  # `check_threshold` guards an unbounded method's verdict.
         accepted, p_value = scores.total > 0.5, None
     else:
-        group = jnp.minimum(prediction, len(calibration.threshold) - 1)
+        group = jnp.minimum(best, len(calibration.threshold) - 1)
         accepted = raw.total >= calibration.threshold[group]
         p_value = jnp.where(sound, _p_value(calibration, raw.total, group), 0)
+    prediction = rows.logits if method._regresses else best
     verdict = Verdict(prediction, scores.total, accepted & sound)
     return Judgement(verdict, Evidence(scores, raw), p_value)
 
@@ -89,7 +90,11 @@ def _judge(detector: Detector, rows: Activations) -> Judgement:
 def judge(detector: Detector, activations: Activations) -> Judgement:
     """Checks the arguments and evaluates the rows once."""
     check_detector(detector)
-    return _judge(detector, conform(activations, detector._signature, lone_row=True))
+    found = _judge(detector, conform(activations, detector._signature, lone_row=True))
+    if detector.method._regresses:  # Predictions given as `[n]` come back so.
+        prediction = found.verdict.prediction.reshape(activations.logits.shape)
+        return found._replace(verdict=found.verdict._replace(prediction=prediction))
+    return found
 
 
 def score(

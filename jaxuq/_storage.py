@@ -90,7 +90,9 @@ def load(path: str | os.PathLike[str]) -> Detector:
     try:
         if _checksum(metadata["detector"], tensors) != metadata["sha256"]:
             raise ValueError("its checksum does not match")
-        return _fill(_skeleton(path, **json.loads(metadata["detector"])), tensors)
+        described = json.loads(metadata["detector"])
+        skeleton = _skeleton(path, "calibration/errors" in tensors, **described)
+        return _fill(skeleton, tensors)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
@@ -130,6 +132,7 @@ def _method(
 
 def _skeleton(
     path: str | os.PathLike[str],
+    has_errors: bool,
     method: str,
     settings: dict[str, Any],
     layers: dict[str, int],
@@ -144,7 +147,9 @@ def _skeleton(
         return detector
     floats: PyTree = jax.ShapeDtypeStruct((-1,), jnp.float32)
     counts: PyTree = jax.ShapeDtypeStruct((-1,), jnp.int32)
-    shapes = Calibration(floats, floats, counts, tuple(calibration.items()))
+    errors: PyTree = jax.ShapeDtypeStruct((-1, classes), jnp.float32)
+    goal = tuple(calibration.items())
+    shapes = Calibration(floats, floats, counts, goal, errors if has_errors else None)
     return dataclasses.replace(detector, _calibration=shapes)
 
 

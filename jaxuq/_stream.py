@@ -18,7 +18,7 @@ _SLICE = 2**16  # Rows of a large batch that are converted and checked at a time
 
 
 class Rows(NamedTuple):
-    """Finite float32 rows and int32 labels in NumPy, and where they came from."""
+    """Finite float32 rows and their labels or targets in NumPy, and where they were."""
 
     activations: Activations
     labels: np.ndarray
@@ -54,6 +54,7 @@ class Stream:
         batches: Callable[[], Batches],
         layers: Sequence[str] | None = None,
         one_batch: bool = False,
+        regression: bool = False,
     ) -> None:
         self._batches = functools.partial(_under_mesh, jax.sharding.get_mesh(), batches)
         rest = self._batches()
@@ -62,6 +63,13 @@ class Stream:
             raise InputError("There are no batches to fit on. Pass at least one.")
         activations, _ = _pair(first)
         self.signature = _checks.signature_of(activations).narrowed(layers)
+        if self.signature.classes < 2 and not regression:
+            raise InputError(
+                "`logits` has one column, but needs one for each class. For a binary "
+                "model with one logit z, pass the two columns (0, z). "
+                + _checks.FOR_REGRESSORS
+            )
+        self._labels = _checks.targets if regression else _checks.class_indices
         self.devices = _sharding.local_device_count(first)
         self.distributed = _sharding.spans_processes(first)
         self.known_rows = len(activations.logits) if one_batch else None
@@ -95,7 +103,7 @@ class Stream:
     ) -> Iterator[Rows]:
         rows, classes = activations.logits.shape
         if not isinstance(labels, jax.Array) or labels.shape[:1] != (rows,):
-            labels = _checks.class_indices(labels, rows, classes, seen)
+            labels = self._labels(labels, rows, classes, seen)
         fault = None
         try:
             for device, first, shard in _sharding.local_shards((activations, labels)):
@@ -109,7 +117,7 @@ class Stream:
     def _sliced(
         self, activations: Activations, labels: Array, device: Any, first: int
     ) -> Iterator[Rows]:
-        labels = _checks.class_indices(
+        labels = self._labels(
             labels, len(activations.logits), self.signature.classes, first
         )
         for start in range(0, len(labels), _SLICE):

@@ -22,7 +22,8 @@ class Activations:
 
     Attributes:
       layers: Each hidden layer's output by name, `[n, width]`.
-      logits: The unnormalised class scores, `[n, classes]`.
+      logits: The unnormalised class scores, `[n, classes]`. For a regressor, its
+        predictions, `[n, outputs]` or `[n]`.
 
     Examples:
       >>> rows = Activations({"hidden": np.zeros((5, 8))}, logits=np.zeros((5, 3)))

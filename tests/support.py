@@ -39,6 +39,19 @@ def blobs(rows=200, seed=0, widths=(6, 10), classes=3, noise=1.5):
     return jaxuq.Activations(layers, logits.astype(np.float32)), labels
 
 
+def curve(rows=200, seed=0, shift=0, widths=(6, 10)):
+    """A regressor of three inputs and two outputs, and its noisy targets."""
+    world, random = np.random.default_rng(99), np.random.default_rng(seed)
+    x = random.normal(size=(rows, 3)) + shift
+    layers = {
+        name: np.logaddexp(0, x @ world.normal(size=(3, width))).astype(np.float32)
+        for name, width in zip("ab", widths, strict=False)
+    }
+    predictions = (x[:, :2] + np.sin(x[:, 1:])).astype(np.float32)
+    noise = 0.05 * np.square(x).sum(1, keepdims=True) * random.normal(size=(rows, 2))
+    return jaxuq.Activations(layers, predictions), predictions + noise
+
+
 def guarded(detector):
     """The detector, calibrated if its method has no threshold of its own."""
     if detector.method._bounded:

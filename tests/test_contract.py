@@ -27,7 +27,8 @@ def detector(method):
 
 
 def test_every_method_is_covered():
-    assert set(map(type, METHODS.values())) == set(_methods.METHODS.values())
+    covered = {*map(type, METHODS.values()), jaxuq.LatentRegression}  # It has a file.
+    assert covered == set(_methods.METHODS.values())
 
 
 def test_the_default_needs_no_settings():
@@ -217,7 +218,7 @@ def test_layers_are_matched_by_name(detector):
         score(a=a, b=a)
     with pytest.raises(ValueError, match=r"Layer 'b' has shape \(3, 10\)"):
         score(a=a, b=b[:3])
-    with pytest.raises(ValueError, match="2 classes"):
+    with pytest.raises(ValueError, match="2 columns"):
         jaxuq.score(detector, jaxuq.Activations(TEST.layers, TEST.logits[:, :2]))
 
 

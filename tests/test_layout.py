@@ -9,9 +9,9 @@ import jaxuq
 LEVELS = [
     "_types _checks _files _arrays _sharding",
     "_linalg _moments _quantiles _blocks _gaussians _ramp _confidence metrics "
-    "_principal _clusters _patches",
+    "_principal _clusters _patches _neighbors _diversity",
     "_stream _memory _reservoir _class_statistics _methods _capture _sampling",
-    "_detector _fitting _scoring _calibration _storage",
+    "_detector _fitting _scoring _calibration _intervals _selection _storage",
     "__init__",
     "_studies _offline",
     "_cli",

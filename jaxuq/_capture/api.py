@@ -171,11 +171,12 @@ def _trace(
 
 
 def _check_logits(output: PyTree) -> None:
-    if not arrays.is_array(output) or output.ndim != 2:
+    if not arrays.is_array(output) or output.ndim not in (1, 2):
         shapes = jax.tree.map(jnp.shape, output)
         raise InputError(
-            f"The model must return logits, [n, classes], but its output has the shape "
-            f"{shapes}. Pick them out, as in call=lambda model, x: model(x)[0]."
+            "The model must return logits, [n, classes], or a regressor's predictions, "
+            f"but its output has the shape {shapes}. Pick them out, as in "
+            "call=lambda model, x: model(x)[0]."
         )
 
 

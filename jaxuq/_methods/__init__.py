@@ -4,6 +4,7 @@ from jaxuq._methods.base import Method
 from jaxuq._methods.combined import Combined
 from jaxuq._methods.gaussian_mixture import GaussianMixture
 from jaxuq._methods.latent_gaussian import LatentGaussian
+from jaxuq._methods.latent_regression import LatentRegression
 from jaxuq._methods.latent_subspaces import LatentSubspaces
 from jaxuq._methods.logit_scores import Energy, Entropy, Margin, MaxSoftmax
 from jaxuq._methods.mahalanobis import Mahalanobis
@@ -23,6 +24,7 @@ METHODS: dict[str, type[Method]] = {
     "vim": ViM,
     "mixture": GaussianMixture,
     "combined": Combined,
+    "regression": LatentRegression,
 }
 
 

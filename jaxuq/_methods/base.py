@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxuq._checks import LARGEST_NORM, Signature
+from jaxuq._principal import Principal
 from jaxuq._stream import Stream
 from jaxuq._types import Activations, Array, InputError, PyTree
 
@@ -43,6 +44,7 @@ class Method(abc.ABC):
     _rereads: ClassVar[bool] = False  # Whether `_fit` reads the rows more than once.
     _bounded: ClassVar[bool] = False  # Scores lie in [0, 1], and above ½ are accepted.
     _needs_layers: ClassVar[bool] = True
+    _regresses: ClassVar[bool] = False  # Logits are predictions, and labels targets.
     _tunable: ClassVar[tuple[str, ...]] = ()  # Settings that `_fit` does not read.
 
     def __post_init__(self) -> None:
@@ -102,6 +104,11 @@ class Method(abc.ABC):
 def floats(*shape: int) -> PyTree:
     """Stands for a float32 array in `Method._shapes`."""
     return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def principal_shape(width: int, axes: int = -1) -> Principal:
+    """Stands for a layer's principal axes in `Method._shapes`."""
+    return Principal(floats(width), floats(width, axes), floats(axes), floats(1))
 
 
 def on_sound_rows(function: Callable[[jax.Array], jax.Array], x: Array) -> jax.Array:

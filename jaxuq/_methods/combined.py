@@ -88,6 +88,8 @@ class Combined(Method):
             )
         if any(isinstance(m, Combined) for m in methods):
             raise InputError("Combined does not nest. List all the methods in one.")
+        if any(m._regresses for m in methods):
+            raise InputError("Combined is for classifiers. Use LatentRegression alone.")
         given = np.ones(len(methods)) if self.weights is None else self.weights
         weights = np.asarray(given, float)
         positive = (weights > 0) & (weights < np.inf)

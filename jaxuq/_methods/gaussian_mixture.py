@@ -12,7 +12,7 @@ from jaxuq import _clusters, _linalg, _principal, _reservoir
 from jaxuq._blocks import map_by_class
 from jaxuq._checks import Signature
 from jaxuq._clusters import Mixture
-from jaxuq._methods.base import Evidence, floats, on_sound_rows, summed
+from jaxuq._methods.base import Evidence, floats, on_sound_rows, principal_shape, summed
 from jaxuq._methods.by_class import FEWEST_ROWS, ByClass, counts_shape
 from jaxuq._principal import Principal
 from jaxuq._stream import Stream
@@ -96,8 +96,7 @@ class GaussianMixture(ByClass):
         each = signature.classes, self.components
         for name, width in signature.widths:
             d = min(width, self.dimensions)
-            axes = floats(width), floats(width, d), floats(d), floats(1)
-            state.principal[name] = Principal(*axes)
+            state.principal[name] = principal_shape(width, d)
             state.mixtures[name] = Mixture(
                 floats(*each), floats(*each, d), floats(*each, d, d)
             )

@@ -12,7 +12,14 @@ from jaxuq import _clusters, _linalg, _patches, _principal, _reservoir
 from jaxuq._checks import Signature
 from jaxuq._gaussians import Gaussians, own_closeness
 from jaxuq._methods import reference
-from jaxuq._methods.base import Evidence, floats, on_sound_rows, squashed, summed
+from jaxuq._methods.base import (
+    Evidence,
+    floats,
+    on_sound_rows,
+    principal_shape,
+    squashed,
+    summed,
+)
 from jaxuq._methods.by_class import FEWEST_ROWS, ByClass, counts_shape
 from jaxuq._patches import Patches
 from jaxuq._principal import Principal
@@ -77,7 +84,7 @@ def _polar(live: Array, typical: Array, rows: Array) -> jax.Array:
 @jax.jit
 def _coordinates(principal: Principal, polar: Array) -> tuple[jax.Array, jax.Array]:
     """Half-whitened, so that neither the strongest axes nor the weakest dominate."""
-    coordinates, leftover = _principal.project(principal, polar)
+    coordinates, leftover = _principal.project(principal, polar, rough=True)
     deviations = jnp.sqrt(principal.variances)
     return coordinates * jax.lax.rsqrt(deviations * deviations.sum())[None], leftover
 
@@ -227,10 +234,9 @@ class LatentSubspaces(ByClass):
         classes = signature.classes
 
         def geometry(width: int) -> Geometry:
-            axes = floats(width + 1), floats(width + 1, -1), floats(-1), floats(1)
             means = floats(classes, -1)
             return Geometry(
-                Chart(floats(width), floats(1), Principal(*axes)),
+                Chart(floats(width), floats(1), principal_shape(width + 1)),
                 Gaussians(means, means, floats(-1, -1, -1)),
                 Patches(floats(classes, -1, -1), floats(-1, classes, -1, -1)),
             )

@@ -10,6 +10,7 @@ from jaxuq._detector import Detector, check_threshold
 from jaxuq._files import atomic
 from jaxuq._offline.saved import Saved, blame
 from jaxuq._scoring import LOWEST, judge
+from jaxuq._types import InputError
 
 PART = "part:"
 _ROWS_AT_ONCE = 2**14
@@ -18,6 +19,11 @@ _ROWS_AT_ONCE = 2**14
 def verdicts(detector: Detector, saved: Saved) -> pd.DataFrame:
     """A row for each input. `weakest_layer` is empty where a row cannot be judged."""
     check_threshold(detector)
+    if detector.method._regresses:
+        raise InputError(
+            "This detector is a regressor's, and the commands are for classifiers. "
+            "Use jaxuq.load, jaxuq.score and jaxuq.interval in Python."
+        )
     count = len(saved.activations.logits)
     with blame(saved.path):
         pieces = [

@@ -23,7 +23,7 @@ if sys.argv[1:]:
         cluster_detection_method="deactivate",
     )
 
-from support import METHODS, blobs, copied  # noqa: E402
+from support import METHODS, blobs, copied, curve  # noqa: E402
 
 import jaxuq  # noqa: E402
 from jaxuq._sharding import to_host  # noqa: E402
@@ -77,6 +77,17 @@ batches = [shard((train[rows], labels[rows]), line, spec) for rows, spec in part
 for method in (METHODS["latent"], METHODS["subspaces"]):
     fits = jaxuq.fit_batches(batches, method), jaxuq.fit(train, labels, method)
     np.testing.assert_allclose(*(jaxuq.score(d, test) for d in fits), atol=1e-3)
+
+both = curve(1200)
+fits = (
+    jaxuq.fit(*x, jaxuq.LatentRegression())
+    for x in (shard(both, line, ("rows",)), both)
+)
+first, second = (jaxuq.calibrate(d, both[0], labels=both[1]) for d in fits)
+ends = jax.jit(jaxuq.interval)(first, shard(both[0], line, ("rows",)))
+np.testing.assert_allclose(
+    [*map(to_host, ends)], jaxuq.interval(second, both[0]), atol=1e-3
+)
 
 broken = copied(train)
 broken.layers["a"][1000, 0] = np.nan
