@@ -56,7 +56,7 @@ install() {
 
 case ${1:-} in
   test)
-    install test --editable '.[tfds]' --group dev
+    install test --editable '.[tables,tfds]' --group dev
     cd "$root"
     exec "$bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "${@:2}"
     ;;
@@ -64,7 +64,7 @@ case ${1:-} in
     get_uv
     cd "$root"
     exec "$uv" pip compile --quiet --universal --python-version 3.11 --no-annotate \
-      --custom-compile-command './launch.sh lock' pyproject.toml --extra tfds \
+      --custom-compile-command './launch.sh lock' pyproject.toml --all-extras \
       --group dev --output-file requirements.lock "${@:2}"
     ;;
 esac
@@ -72,6 +72,9 @@ esac
 install run --editable .
 if [[ $* == *tfds:* ]]; then
   install tfds --editable '.[tfds]'
+fi
+if [[ ${1:-} == regression ]]; then
+  install tables --editable '.[tables]'
 fi
 if [[ ${1:--} == -* ]]; then
   exec "$bin/python" "$root/experiments/run.py" "$@"

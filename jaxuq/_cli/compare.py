@@ -27,8 +27,7 @@ def define(values: flags.FlagValues) -> None:
     }
     for name, (default, text) in texts.items():
         flags.DEFINE_string(name, default, text, values)
-    text = "Judge on a fifth of the training images, and leave the test images alone."
-    flags.DEFINE_bool("development", False, text, values)
+    options.define_development(values)
 
 
 def _cell(name: str, dataset: Dataset, label: int, out: Path) -> pd.DataFrame:

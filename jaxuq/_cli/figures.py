@@ -5,19 +5,26 @@ from pathlib import Path
 from absl import flags
 
 from jaxuq._cli import options
-from jaxuq._studies import figures, results
+from jaxuq._studies import active_figures, figures, regression_figures, results
 
 ARGUMENTS = "RESULTS.csv"
 
+_STUDIES = {
+    "paper": figures,
+    "regression": regression_figures,
+    "active": active_figures,
+}
+
 
 def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_enum("study", "paper", _STUDIES, "The one that wrote them.", values)
     flags.DEFINE_string("out", "results/figures", "The folder to draw in.", values)
 
 
 def run(values: flags.FlagValues, paths: list[str]) -> None:
-    out = Path(values.out).expanduser()
+    out, study = Path(values.out).expanduser(), _STUDIES[values.study]
     results.check_writable(out)
-    rows = figures.read(Path(paths[0]))
+    rows = study.read(Path(paths[0]))
     with results.publish(out, options.progress()) as scratch:
-        figures.draw(rows, scratch)
-    print(f"{figures.text(rows)}\nWrote tables.md and figures in {out}")
+        study.draw(rows, scratch)
+    print(f"{study.text(rows)}\nWrote tables.md and figures in {out}")

@@ -19,7 +19,7 @@ from jaxuq._types import Activations, InputError
 
 ARGUMENTS = "TRAIN..."
 
-_NAMES = [name for name, kind in METHODS.items() if kind is not Combined]
+_NAMES = [name for name in METHODS if name not in ("combined", "regression")]
 _COUNTS = {
     "rows": "The most training rows to sample.",
     "patches": "The most patches for a class, in subspaces.",

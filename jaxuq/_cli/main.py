@@ -17,15 +17,17 @@ COMMANDS = {
     "report": "Write an HTML report on saved activations.",
     "holdout": "Train without a class, and compare methods at rejecting it.",
     "paper": "Run that study over all of the paper's settings, resumably.",
-    "figures": "Draw the paper's table and figures from a results.csv.",
+    "figures": "Draw a study's tables and figures from its saved rows.",
     "compare": "Compare every detector on five networks, resumably.",
     "rotation": "Study confidence on turned digits.",
+    "regression": "Train a regressor without a region of its inputs, and doubt it.",
+    "active": "Compare ways to choose which images to label.",
 }
 _HELP = {"-h", "--help"}
 
 
 def _usage() -> str:
-    lines = (f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    lines = (f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     return "\n".join(["usage: jaxuq COMMAND [--help] ...", "", *lines])
 
 

@@ -16,6 +16,8 @@ from jaxuq._studies.settings import Arch, Percentiles, Settings, published
 from jaxuq._studies.training import Recipe
 from jaxuq._types import InputError
 
+DATASET = "mnist, a folder of IDX files, an .npz, or tfds:NAME."
+
 
 def progress() -> Callable[[str], None]:
     """A function that prints a line, with the time so far, to standard error."""
@@ -91,7 +93,7 @@ def define_study(
         "arch": (arch, "Hidden layers x their width."),
         "dropout": (None, "Dropout rate. By default the paper's for the architecture."),
         "methods": (methods, f"Any of {', '.join(judges.NAMES)}."),
-        "dataset": ("mnist", "mnist, a folder of IDX files, an .npz, or tfds:NAME."),
+        "dataset": ("mnist", DATASET),
         "authors": (
             None,
             f"Do as the authors' code does, in any of: {', '.join(authors.PARTS)}.",
@@ -122,6 +124,11 @@ def define_study(
 def define_holdout(values: flags.FlagValues, default: str) -> None:
     text = "The label to hold out, several together (3,7), or each in turn (each)."
     flags.DEFINE_string("holdout", default, text, values)
+
+
+def define_development(values: flags.FlagValues) -> None:
+    text = "Judge on a fifth of the training images, and leave the test images alone."
+    flags.DEFINE_bool("development", False, text, values)
 
 
 def all_settings(

@@ -25,7 +25,6 @@ def read(path: Path) -> pd.DataFrame:
     sound = {
         "method": rows["method"].isin(judges.NAMES),
         "arch": rows["arch"].str.fullmatch(r"\d+x\d+"),
-        "dropout": rows["dropout"].notna(),
         "holdout": rows["holdout"].str.fullmatch(r"[-+\d]+"),
     }
     for name, valid in sound.items():
@@ -35,11 +34,7 @@ def read(path: Path) -> pd.DataFrame:
                 f"'{rows[name][valid.argmin()]}', which no study writes. Mend or "
                 "delete that row."
             )
-    if (again := rows.duplicated([*results.KEYS, "holdout"])).any():
-        raise InputError(
-            f"In {path}, data row {again.argmax() + 1} repeats an experiment. Keep "
-            "the rows of one sweep in a file."
-        )
+    results.check_whole(rows, path, [*results.KEYS, "holdout"], ["dropout"])
     return rows
 
 

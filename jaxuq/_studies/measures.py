@@ -37,7 +37,8 @@ def risks(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
     return errors / COVERAGES
 
 
-def _listed(values: Iterable[object], form: str = "") -> str:
+def listed(values: Iterable[object], form: str = "") -> str:
+    """Several values in one cell."""
     return " ".join(format(value, form) for value in values)
 
 
@@ -66,13 +67,13 @@ def measure(outcome: Outcome, task: Task) -> dict[str, object]:
             for tp in EQUAL_TP
             for rate, bad in (("tn", wrong), ("tn_ood", unknown))
         },
-        "risk_known": _listed(risks(known, correct[~novel]), ".4g"),
-        "risk_all": _listed(risks(outcome.raw, correct), ".4g"),
+        "risk_known": listed(risks(known, correct[~novel]), ".4g"),
+        "risk_all": listed(risks(outcome.raw, correct), ".4g"),
         **{
-            f"histogram_{group}": _listed(histogram(outcome.confidence[mask]))
+            f"histogram_{group}": listed(histogram(outcome.confidence[mask]))
             for group, mask in masks.items()
         },
-        "novel_taken_for": _listed(f"{label}={count}" for label, count in taken_for),
+        "novel_taken_for": listed(f"{label}={count}" for label, count in taken_for),
     }
 
 

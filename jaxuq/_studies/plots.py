@@ -13,6 +13,9 @@ from jaxuq._types import InputError
 COLOURS = {"correct": "#009E73", "misclassified": "#D55E00", "novel": "#0072B2"}
 STYLES = {
     "latent": ("#0072B2", "-"),
+    "select": ("#0072B2", "-"),
+    "select_margin": ("#0072B2", "--"),
+    "margin": ("#000000", "-"),
     "softmax": ("#000000", "-"),
     "mc_dropout": ("#D55E00", "-"),
     "mc_dropout_mean": ("#D55E00", "--"),
@@ -32,7 +35,8 @@ def _networks(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     return [(f"{arch}, dropout {rate:g}", group) for (arch, rate), group in groups]
 
 
-def _lists(column: pd.Series, length: int) -> np.ndarray:
+def lists(column: pd.Series, length: int) -> np.ndarray:
+    """Cells that each hold `length` numbers, as `[rows, length]`."""
     try:
         return np.array(column.str.split().tolist(), float).reshape(len(column), length)
     except ValueError as error:
@@ -49,7 +53,7 @@ def histograms(rows: pd.DataFrame) -> Figure:
     grid = figure.subplots(len(panels), 3, sharex=True, sharey=True, squeeze=False)
     for line, (name, group) in zip(grid, panels, strict=True):
         for axes, kind in zip(line, reversed(GROUPS), strict=True):
-            counts = _lists(group[f"histogram_{kind}"], len(BINS) - 1).sum(0)
+            counts = lists(group[f"histogram_{kind}"], len(BINS) - 1).sum(0)
             shares = counts / max(counts.sum(), 1)
             axes.bar(BINS[:-1] + 0.05, shares, 0.09, color=COLOURS[kind])
             axes.text(0.5, 0.88, f"{counts.sum():,.0f} images", ha="center", size=8)
@@ -74,7 +78,7 @@ def risk_coverage(rows: pd.DataFrame) -> Figure:
             method = group["method"].iloc[0]
             colour, dashes = STYLES.get(method, (None, "-"))
             for axes, column in zip(pair, ("risk_known", "risk_all"), strict=True):
-                risk = 100 * _lists(group[column], len(COVERAGES)).mean(0)
+                risk = 100 * lists(group[column], len(COVERAGES)).mean(0)
                 axes.plot(COVERAGES, risk, dashes, color=colour, label=method)
                 axes.set_yscale("symlog", linthresh=0.1)
                 axes.yaxis.set_major_formatter("{x:g}")
@@ -93,7 +97,7 @@ def risk_coverage(rows: pd.DataFrame) -> Figure:
 def slipped(rows: pd.DataFrame) -> pd.DataFrame:
     """The share of each held-out class's images that is accepted as each class."""
     shares = {}
-    novel = _lists(rows["histogram_novel"], len(BINS) - 1).sum(1)
+    novel = lists(rows["histogram_novel"], len(BINS) - 1).sum(1)
     for name, taken, total in zip(
         rows["holdout"], rows["novel_taken_for"], novel, strict=True
     ):

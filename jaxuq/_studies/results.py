@@ -1,16 +1,15 @@
 """Writing a study's files without losing earlier ones, and reading its rows back."""
 
 import contextlib
-import io
 import itertools
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
+from jaxuq._studies import text_tables
 from jaxuq._types import InputError
 
 KEYS = ["method", "arch", "dropout", "alpha", "beta"]
@@ -55,34 +54,36 @@ def write_json(content: Mapping[str, object], path: Path) -> None:
 
 def read_rows(path: Path, numbers: list[str], texts: list[str]) -> pd.DataFrame:
     """Rows that `write_rows` wrote, even after a trip through a spreadsheet."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        header = next(
-            (i for i, line in enumerate(lines) if "tn_ood" in line.lower()), 0
-        )
-        text = io.StringIO("\n".join(lines[header:]))
-        rows = pd.read_csv(text, sep=None, engine="python", dtype=str, index_col=False)
-    except Exception as error:  # The sniffer and the parser share no base class.
-        raise InputError(
-            f"{path} cannot be read as a table ({error}). Save it as a UTF-8 CSV."
-        ) from error
-    rows.columns = rows.columns.str.strip().str.lower()
+    rows = text_tables.read(path, "method")
     if missing := [name for name in (*texts, *numbers) if name not in rows]:
         raise InputError(
-            f"{path} lacks the column {missing[0]!r}. Give the results.csv that "
-            "`jaxuq holdout` or `jaxuq paper` wrote."
+            f"{path} lacks the column {missing[0]!r}. Give the rows that a study "
+            "wrote, and name that study with --study."
         )
-    rows = rows[[*texts, *numbers]].fillna("").map(str.strip)
-    rows = rows[(rows != "").any(axis=1)]
-    if rows.empty:
-        raise InputError(f"{path} has no rows. Run the study first.")
+    rows = rows[[*texts, *numbers]].map(str.lower)
     for name in numbers:
-        values = pd.to_numeric(rows[name], errors="coerce")
-        if len(bad := rows[name][~np.isfinite(values) & (rows[name] != "")]):
+        values = text_tables.numbers(rows[name])
+        if len(bad := rows[name][values.isna() & (rows[name] != "")]):
             raise InputError(
                 f"In {path}, the column {name!r} holds {bad.iloc[0]!r}. Write plain "
                 "numbers with a decimal point."
             )
         rows[name] = values
-    rows[texts] = rows[texts].map(str.lower)
     return rows.reset_index(drop=True)
+
+
+def check_whole(
+    rows: pd.DataFrame, path: Path, keys: list[str], filled: list[str]
+) -> None:
+    """Refuses rows that repeat their `keys`, or have a blank among `filled`."""
+    for name in filled:
+        if (blank := rows[name].isna() | (rows[name] == "")).any():
+            raise InputError(
+                f"In {path}, data row {blank.argmax() + 1} has no {name}. Mend or "
+                "delete that row."
+            )
+    if (again := rows.duplicated(keys)).any():
+        raise InputError(
+            f"In {path}, data row {again.argmax() + 1} repeats an experiment. Keep "
+            "the rows of one run in a file."
+        )
