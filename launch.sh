@@ -58,6 +58,8 @@ case ${1:-} in
   test)
     install test --editable '.[tables,tfds]' --group dev
     cd "$root"
+    # The tests start many interpreters, each of which would compile its imports anew.
+    export PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$root/.venv/bytecode
     exec "$bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "${@:2}"
     ;;
   lock)

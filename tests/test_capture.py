@@ -211,7 +211,7 @@ def test_importing_jaxuq_imports_no_framework():
         (MODELS["linen"], {"mask": lambda x: x > 0}, "fits none"),
         (MODELS["linen"], {"call": "encode"}, "must be a function"),
         (MODELS["linen"], {"call": lambda m, x: (m(x), x)}, r"model\(x\)\[0\]"),
-        (MODELS["linen"], {"call": lambda m, x: m(x)[0]}, r"\[n, classes\]"),
+        (MODELS["linen"], {"call": lambda m, x: m(x)[None]}, r"\[n, classes\]"),
         (MODELS["linen"], {"call": lambda m, x: m(x, True)}, "train=False"),
         (lambda: (linear(W1, B1),), {}, "no hidden layer"),
     ],

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from quick_compiler import USUAL
 
 from jaxuq._studies import measures
 
@@ -18,7 +19,7 @@ def test_the_script_on_real_mnist_lands_in_the_papers_range(tmp_path):
     script = Path(__file__).parents[1] / "experiments" / "run.py"
     flags = "--holdout=7", "--arch=4x256", "--methods=latent", "--percentiles=3,50"
     printed = subprocess.check_output(
-        [sys.executable, script, *flags], cwd=tmp_path, text=True
+        [sys.executable, script, *flags], cwd=tmp_path, env=USUAL, text=True
     )
     assert "0.869 ± 0.004" in printed
     (row,) = pd.read_csv(tmp_path / "results/holdout/results.csv").itertuples()
@@ -79,7 +80,7 @@ def test_several_labels(command, tiny, tmp_path, flag, names, novel):
         ("--dropout=0.1,0.2", "one value each"),
         ("--percentiles=3", "takes pairs"),
         ("--percentiles=50,3", "alpha < beta"),
-        ("--methods=magic", "any of latent,"),
+        ("--methods=magic", "any of subspaces,latent,"),
         ("--passes=0", "--passes=0"),
         ("--seed=x", "--seed=x"),
         ("--dataset=nowhere", "does not exist"),

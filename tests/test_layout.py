@@ -24,6 +24,12 @@ def imports(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxuq"):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (x.name for x in node.names if x.name.startswith("jaxuq"))
+
+
+def level(module):
+    return LEVEL[[*module.split("."), "__init__"][1]]
 
 
 def test_imports_run_one_way():
@@ -31,13 +37,11 @@ def test_imports_run_one_way():
         ".".join(["jaxuq", *path.relative_to(PACKAGE).with_suffix("").parts]): path
         for path in PACKAGE.rglob("*.py")
     }
+    names = {name.removesuffix(".__init__"): path for name, path in names.items()}
     graph = {}
     for name, path in names.items():
         used = {x if x in names else x.rpartition(".")[0] for x in imports(path)}
         for other in used:
-            assert LEVEL[other.split(".")[1]] <= LEVEL[name.split(".")[1]], (
-                name,
-                other,
-            )
+            assert level(other) <= level(name), (name, other)
         graph[name] = used
     graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.

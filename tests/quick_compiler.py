@@ -1,0 +1,20 @@
+"""A pytest plugin that trades the speed of compiled code for that of compiling it.
+
+Compiling is most of the tests' time. Set OPTIMIZE=1 to test with the compiler settings
+that users have, which takes about three times as long.
+"""
+
+import importlib.metadata
+import os
+
+_XLA = "--xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones refuse it.
+    _XLA += " --xla_cpu_use_fusion_emitters=false"
+
+_QUICK = {"XLA_FLAGS": _XLA, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+if not os.environ.get("OPTIMIZE"):
+    os.environ.update(_QUICK)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has a worker already.
+
+# For a process that must run as a user's does.
+USUAL = {name: value for name, value in os.environ.items() if name not in _QUICK}
