@@ -60,7 +60,8 @@ case ${1:-} in
     cd "$root"
     # The tests start many interpreters, each of which would compile its imports anew.
     export PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$root/.venv/bytecode
-    exec "$bin/python" -m pytest --numprocesses=auto --maxprocesses=4 "${@:2}"
+    exec "$bin/python" -m pytest --numprocesses=auto --maxprocesses=4 \
+      --dist=worksteal "${@:2}"
     ;;
   lock)
     get_uv

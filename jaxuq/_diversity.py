@@ -41,7 +41,7 @@ def distinct(points: np.ndarray, radius: float, most: int) -> np.ndarray:
         far = _squared_distances(points[rows], points) > radii
         for row, others in zip(rows, far, strict=True):
             if free[row] and len(taken) < most:
-                taken.append(row)
+                taken.append(int(row))
                 free &= others
         if len(taken) == most:
             break

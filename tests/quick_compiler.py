@@ -4,6 +4,7 @@ Compiling is most of the tests' time. Set OPTIMIZE=1 to test with the compiler s
 that users have, which takes about three times as long.
 """
 
+import gc
 import importlib.metadata
 import os
 
@@ -11,10 +12,15 @@ _XLA = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones refuse it.
     _XLA += " --xla_cpu_use_fusion_emitters=false"
 
-_QUICK = {"XLA_FLAGS": _XLA, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+_QUICK = {
+    "XLA_FLAGS": _XLA,
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
+}
 if not os.environ.get("OPTIMIZE"):
     os.environ.update(_QUICK)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has a worker already.
+gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 
 # For a process that must run as a user's does.
 USUAL = {name: value for name, value in os.environ.items() if name not in _QUICK}

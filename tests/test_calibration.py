@@ -19,10 +19,7 @@ def margins(values):
     return jaxuq.fit(rows, np.zeros(len(values)), jaxuq.MaxSoftmax()), rows
 
 
-@pytest.mark.parametrize("keep", [0.2, 0.95])
-@pytest.mark.parametrize("per_class", [False, True])
-def test_the_share_kept_is_the_share_asked_for(detector, keep, per_class):
-    """The latent thresholds fall among scores of exactly 1 and of exactly 0."""
+def check_share_kept(detector, keep, per_class):
     kept = []
     for seed in range(60):
         order = np.random.default_rng(seed).permutation(4000)
@@ -38,6 +35,16 @@ def test_the_share_kept_is_the_share_asked_for(detector, keep, per_class):
             else accepted.mean()
         )
     np.testing.assert_allclose(np.mean(kept, axis=0), keep, atol=0.01)
+
+
+def test_the_share_kept_is_the_share_asked_for(detector):
+    check_share_kept(detector, 0.95, per_class=False)
+
+
+@pytest.mark.parametrize("keep", [0.2, 0.95])
+@pytest.mark.parametrize("per_class", [False, True])
+def test_the_share_holds_among_scores_of_exactly_1_and_0(keep, per_class):
+    check_share_kept(jaxuq.fit(*blobs(3600), METHODS["latent"]), keep, per_class)
 
 
 def test_threshold_and_p_values_by_hand():

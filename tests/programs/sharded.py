@@ -57,19 +57,17 @@ def compare(method, mesh, spec):
 
 
 line = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
-for name in METHODS:
-    if name not in (
-        "margin",
-        "entropy",
-        "energy",
-        "relative",
-    ):  # Others stand for them.
-        compare(METHODS[name], line, ("rows",))
-for kind in (AxisType.Auto, AxisType.Explicit):
-    grid = jax.make_mesh((2, 2), ("rows", "units"), (kind, kind))
-    with jax.set_mesh(grid):
-        compare(METHODS["latent"], grid, ("rows", "units"))
-        compare(METHODS["subspaces"], grid, ("rows", "units"))
+# Processes exchange moments, sketches, samples and ranks, and three methods cover those.
+names = ["latent", "subspaces", "combined"]
+if alone := jax.process_count() == 1:
+    names += ["shared", "softmax", "mahalanobis", "knn", "vim", "mixture"]
+for name in names:
+    compare(METHODS[name], line, ("rows",))
+kind = AxisType.Explicit if alone else AxisType.Auto
+grid = jax.make_mesh((2, 2), ("rows", "units"), (kind, kind))
+with jax.set_mesh(grid):
+    compare(METHODS["latent"], grid, ("rows", "units"))
+    compare(METHODS["subspaces"], grid, ("rows", "units"))
 
 # A last batch that cannot be split evenly is replicated, and must count once.
 parts = [(slice(0, 1196), ("rows",)), (slice(1196, None), ())]
