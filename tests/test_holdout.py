@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.image import imread
 from quick_compiler import USUAL
 
 from jaxuq._studies import measures
@@ -48,7 +49,9 @@ def test_a_seed_decides_the_rates_and_earlier_results_are_kept(command, tiny, tm
     settings = json.loads((tmp_path / "settings.json").read_text())
     assert (settings["seed"], settings["members"], settings["holdout"]) == (1, 2, [[3]])
     assert settings["versions"]["numpy"] == np.__version__
-    assert (tmp_path / "histograms.png").read_bytes().startswith(b"\x89PNG")
+    picture = imread(tmp_path / "histograms.png")
+    assert picture.min() == 0
+    assert picture[:, [0, -1]].min() == 1  # No label is cut off at an edge.
 
 
 @pytest.mark.parametrize(

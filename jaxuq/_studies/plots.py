@@ -57,7 +57,7 @@ def histograms(rows: pd.DataFrame) -> Figure:
             shares = counts / max(counts.sum(), 1)
             axes.bar(BINS[:-1] + 0.05, shares, 0.09, color=COLOURS[kind])
             axes.text(0.5, 0.88, f"{counts.sum():,.0f} images", ha="center", size=8)
-            axes.set(xlim=(0, 1), ylim=(0, 1.02))
+            axes.set(xlim=(0, 1), ylim=(0, 1.02), yticks=[0, 0.5, 1])
         line[0].set_ylabel(f"{name}\nshare of images")
     for top, bottom, kind in zip(grid[0], grid[-1], reversed(GROUPS), strict=True):
         top.set_title(kind.capitalize())
