@@ -12,7 +12,7 @@ from jaxuq._blocks import map_blocks
 from jaxuq._types import Array
 
 _FOLDS = 16
-_BLOCK = 256
+_BLOCK = 512
 
 
 class Bank(NamedTuple):
