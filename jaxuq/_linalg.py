@@ -13,7 +13,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxuq._types import Array
 
-# A symmetric matrix, as bands of columns that each run from the diagonal downwards.
+# A symmetric matrix, as bands of rows that each run from the diagonal to the right.
 Symmetric = tuple[jax.Array, ...]
 
 TINY = 1e-30  # Added under a square root, whose slope at zero is infinite.
@@ -43,15 +43,15 @@ def normalized(rows: Array) -> jax.Array:
 
 
 def gram(rows: jax.Array) -> Symmetric:
-    """`rowsᵀ rows`."""
+    """`rowsᵀ rows`. XLA copies to transpose, so the narrow factor comes first."""
     panels = _panels(rows.shape[1], most=4)
-    return tuple(dot(rows[:, start:].T, rows[:, start:stop]) for start, stop in panels)
+    return tuple(dot(rows[:, start:stop].T, rows[:, start:]) for start, stop in panels)
 
 
 def lower(matrix: Symmetric) -> jax.Array:
     """A square array whose lower triangle is that of `matrix`."""
-    width = len(matrix[0])
-    return jnp.hstack([jnp.pad(x, ((width - len(x), 0), (0, 0))) for x in matrix])
+    width = matrix[0].shape[1]
+    return jnp.vstack([jnp.pad(x, ((0, 0), (width - x.shape[1], 0))) for x in matrix]).T
 
 
 def whitener(covariance: jax.Array) -> jax.Array:
@@ -61,7 +61,7 @@ def whitener(covariance: jax.Array) -> jax.Array:
 
     def band(start: int, stop: int) -> jax.Array:
         identity = jnp.eye(width - start, stop - start, dtype=factor.dtype)
-        return solve_triangular(factor[start:, start:], identity, lower=True)
+        return solve_triangular(factor[start:, start:], identity, lower=True).T
 
     return lower(tuple(band(*panel) for panel in _panels(width, most=4))).T
 
