@@ -26,6 +26,13 @@ def load(tmp_path, text, targets=("price",), **options):
             ",size,kind,price\n0,1.5,a,10\n1,2,b,20.25\n2,3,a,30",
             {"ignore": ["unnamed"]},
         ),
+        (CLEAN.replace("1.5,a", "1.5,ａ.").replace("3,a", "3,A"), {}),
+        (
+            CLEAN.replace("1.5,a", "1.5,a\u0301")
+            .replace("3,a", "3,á")
+            .replace("b", "é"),
+            {},
+        ),
         (CLEAN.upper().replace("PRICE", '"Price"'), {}),
         (CLEAN.replace("a,", "7,").replace("b,", "8,"), {"categories": ["kind"]}),
     ],

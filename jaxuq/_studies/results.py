@@ -60,7 +60,7 @@ def read_rows(path: Path, numbers: list[str], texts: list[str]) -> pd.DataFrame:
             f"{path} lacks the column {missing[0]!r}. Give the rows that a study "
             "wrote, and name that study with --study."
         )
-    rows = rows[[*texts, *numbers]].map(str.lower)
+    rows = rows[texts].apply(text_tables.labels).join(rows[numbers])
     for name in numbers:
         values = text_tables.numbers(rows[name])
         if len(bad := rows[name][values.isna() & (rows[name] != "")]):

@@ -67,7 +67,7 @@ def _parsed(
     cells: pd.Series, kind: str | None, decimal: str | None, where: str
 ) -> pd.Series:
     """Numbers, or else categories. Without a `kind`, the cells decide."""
-    name, levels = cells.name, cells.str.casefold()
+    name, levels = cells.name, text_tables.labels(cells)
     other = f", or pass --categories='{name}' or --ignore='{name}'" * (kind is None)
     missing = (cells == "") | (levels.isin(_MISSING) & (kind != "category"))
     _refuse(cells, missing, where, ". Fill it in or delete the row")

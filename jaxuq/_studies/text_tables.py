@@ -76,6 +76,11 @@ def read(path: Path, column: str) -> pd.DataFrame:
     return cells.iloc[1:].set_axis(list(names), axis=1)
 
 
+def labels(cells: pd.Series) -> pd.Series:
+    """One spelling for texts that differ in case, Unicode form or a final period."""
+    return cells.str.normalize("NFKC").str.casefold().str.removesuffix(".")
+
+
 def numbers(cells: pd.Series, decimal: str = ".") -> pd.Series:
     """Each cell's value, or NaN where it is not a plain finite number."""
     swapped = cells.str.translate(str.maketrans(decimal + ".", "." + decimal))
