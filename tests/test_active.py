@@ -1,5 +1,8 @@
 """`jaxuq active`, end to end at a tiny size."""
 
+import io
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +24,14 @@ def test_every_strategy_from_both_starts(command, tiny, tmp_path):
     again = tmp_path / "again"
     command("figures", tmp_path / "active.csv", "--study=active", f"--out={again}")
     assert (again / "tables.md").read_text("utf-8") in printed
+
+
+def test_tables_print_on_an_ascii_terminal(command, tmp_path, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    rows = Path(__file__).parents[1] / "docs/results/active.csv"
+    command("figures", rows, "--study=active", f"--out={tmp_path}")
+    assert rb"0.930 \xb1 0.003" in terminal.buffer.getvalue()
 
 
 def test_the_missing_class_is_rare_and_not_among_the_first(tiny):

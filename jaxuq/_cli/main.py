@@ -1,6 +1,7 @@
 """Choosing a subcommand, parsing its flags, and turning faults into one message."""
 
 import importlib
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -74,6 +75,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `jaxuq` with these arguments, and gives its exit status."""
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal has "±".
     if not argv or argv[0] in _HELP:
         print(_usage())
         return 0
