@@ -57,7 +57,7 @@ def compare(method, mesh, spec):
 
 
 line = jax.make_mesh((4,), ("rows",), (AxisType.Auto,))
-# Processes exchange moments, sketches, samples and ranks, and three methods cover those.
+# Processes exchange moments, sketches, samples and ranks. These three cover them.
 names = ["latent", "subspaces", "combined"]
 if alone := jax.process_count() == 1:
     names += ["shared", "softmax", "mahalanobis", "knn", "vim", "mixture"]
