@@ -4,9 +4,12 @@ Compiling is most of the tests' time. Set OPTIMIZE=1 to test with the compiler s
 that users have, which takes about three times as long.
 """
 
+import atexit
 import gc
 import importlib.metadata
 import os
+import shutil
+import tempfile
 
 _XLA = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones refuse it.
@@ -16,9 +19,13 @@ _QUICK = {
     "XLA_FLAGS": _XLA,
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
 }
 if not os.environ.get("OPTIMIZE"):
     os.environ.update(_QUICK)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # One run's processes share it.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, _cache, ignore_errors=True)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has a worker already.
 gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 

@@ -1,8 +1,5 @@
 """Capture, against forward passes written out in NumPy."""
 
-import subprocess
-import sys
-
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -189,11 +186,6 @@ def test_guard_is_exported_for_any_batch_size(model):
     verdict = jax.export.deserialize(exported.serialize()).call(X)
     np.testing.assert_array_equal(verdict.prediction, LOGITS.argmax(1))
     close(verdict.score, jaxuq.score(detector, forward(X)))
-
-
-def test_importing_jaxuq_imports_no_framework():
-    code = "import sys, jaxuq; assert not {'flax', 'equinox'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_no_rank_is_promoted_implicitly(method):
         assert jaxuq.score(detector, TEST).dtype == jnp.float32
 
 
-@pytest.mark.parametrize("size", [1, 7, 4096])
+@pytest.mark.parametrize("size", [1, 31, 4096])
 def test_batches_give_the_same_detector(method, size):
     order = np.argsort(LABELS)[:: 1 if size > 1 else 5]  # Most batches lack a class.
     starts = range(0, len(order), size)

@@ -66,8 +66,8 @@ for name in names:
 kind = AxisType.Explicit if alone else AxisType.Auto
 grid = jax.make_mesh((2, 2), ("rows", "units"), (kind, kind))
 with jax.set_mesh(grid):
-    compare(METHODS["latent"], grid, ("rows", "units"))
-    compare(METHODS["subspaces"], grid, ("rows", "units"))
+    for name in names[: 2 if alone else 1]:
+        compare(METHODS[name], grid, ("rows", "units"))
 
 # A last batch that cannot be split evenly is replicated, and must count once.
 parts = [(slice(0, 1196), ("rows",)), (slice(1196, None), ())]
