@@ -36,17 +36,20 @@ def test_new_batch_sizes_compile_nothing(method, caplog):
 
 
 def test_host_memory_does_not_follow_the_rows(method):
-    def peak(repeats):
-        tracemalloc.start()
+    def fit(repeats):
         jaxuq.fit_batches(
             lambda: ((jax.tree.map(np.array, TRAIN), LABELS) for _ in range(repeats)),
             method,
         )
+
+    def peak(repeats):
+        fit(repeats)  # Compiles, for a sample whose parts' sizes follow the rows.
+        tracemalloc.start()
+        fit(repeats)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
 
-    peak(15)  # Compiles.
     assert peak(150) < 1.25 * peak(15)
 
 
