@@ -140,7 +140,7 @@ class LatentGaussian(ByClass):
         return State(counts_shape(signature), gaussians, quantiles)
 
     def _evaluate(self, state: State, activations: Activations) -> Evidence:
-        predicted = activations.logits.argmax(-1)
+        predicted = jnp.argmax(activations.logits, -1)
         positions = {}
         for name, quantiles in state.quantiles.items():
             rows = jnp.asarray(activations.layers[name])
