@@ -6,9 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
+import safetensors.numpy
+from flax import traverse_util
 
-from jaxuq._core.types import Activations, InputError
+from jaxuq._core.types import Activations, InputError, PyTree
+from jaxuq._io.arrays import read_arrays
+from jaxuq._io.files import atomic
 from jaxuq._studies.compare.trial import Rows, Trial, cached
 from jaxuq._studies.data import corpora
 from jaxuq._studies.data.corpora import NOVEL, Corpus
@@ -125,17 +130,31 @@ class Library:
 
         return cached(self._path(name, corpus.digest(), hub.digest(weights)), encode)
 
+    def _tuned_variables(self, name: str, corpus: Corpus) -> PyTree:
+        weights = hub.weights(self.minilm)
+        inputs = corpus.digest(), hub.digest(weights), self.tuning
+        if not (path := self._path(f"{name}_weights", *inputs)).exists():
+            rows = corpus.rows("train")
+            variables = transfer.fine_tune(
+                minilm.MiniLM(len(corpus.classes)),
+                minilm.variables(weights),
+                minilm.tokenize(corpus.inputs[rows], self.minilm),
+                corpus.labels[rows],
+                self.tuning,
+            )
+            flat = traverse_util.flatten_dict(jax.device_get(variables), sep="/")
+            with atomic(path) as scratch:
+                whole = {name: np.ascontiguousarray(x) for name, x in flat.items()}
+                safetensors.numpy.save_file(whole, scratch)
+        return traverse_util.unflatten_dict(read_arrays(path), sep="/")
+
     def _tuned(self, name: str, corpus: Corpus) -> Activations:
         weights = hub.weights(self.minilm)
 
         def encode() -> Activations:
-            model, rows = minilm.MiniLM(len(corpus.classes)), corpus.rows("train")
-            variables = minilm.variables(weights)
+            model = minilm.MiniLM(len(corpus.classes))
             tokens = minilm.tokenize(corpus.inputs, self.minilm)
-            variables = transfer.fine_tune(
-                model, variables, tokens[rows], corpus.labels[rows], self.tuning
-            )
-            return transfer.encode(model, variables, tokens)
+            return transfer.encode(model, self._tuned_variables(name, corpus), tokens)
 
         path = self._path(name, corpus.digest(), hub.digest(weights), self.tuning)
         return cached(path, encode)
