@@ -4,9 +4,13 @@ The files in `stored/` were written once, by the release that they are named aft
 Never write them again: a later release adds its own.
 """
 
+import dataclasses
 import json
+from typing import NamedTuple
 
 import interface
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -14,17 +18,62 @@ from support import DATA
 
 import jaxuq
 
-RELEASED = json.loads((DATA / "interface_67c9d3e.json").read_text(encoding="utf-8"))
+RELEASED = {
+    path.stem.removeprefix("interface_"): json.loads(path.read_text(encoding="utf-8"))
+    for path in sorted(DATA.glob("interface_*.json"))
+}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 ROWS = safetensors.numpy.load_file(DATA / "v1_rows.safetensors")
 TEST = jaxuq.Activations({"a": ROWS["a"], "b": ROWS["b"]}, ROWS["logits"])
 RESULTS = safetensors.numpy.load_file(DATA / "v1_results.safetensors")
 FILES = sorted({key.partition("/")[0] for key in RESULTS})
+ROWS_2 = safetensors.numpy.load_file(DATA / "v2_rows.safetensors")
+RESULTS_2 = safetensors.numpy.load_file(DATA / "v2_results.safetensors")
+FILES_2 = sorted({key.partition("/")[0] for key in RESULTS_2} - {"monitor"})
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_released_names_take_the_same_arguments(name):
-    old, new = RELEASED["names"][name], interface.names()[name]
+class Centres(NamedTuple):
+    centre_of_layer: dict
+    spread_of_rows: jax.Array
+
+
+@jaxuq.extend.register_method("stored_centres")
+@dataclasses.dataclass(frozen=True)
+class StoredCentres(jaxuq.extend.Method):
+    """A user's method, as it was when `v2_extension.safetensors` was saved."""
+
+    def evaluate(self, state, activations):
+        centres, spread = state
+        return {
+            name: -jnp.square(x - centres[name][None]).sum(1) / spread[0]
+            for name, x in activations.layers.items()
+        }
+
+
+def under(prefix, arrays):
+    return {
+        key.removeprefix(f"{prefix}/"): value
+        for key, value in arrays.items()
+        if key.startswith(f"{prefix}/")
+    }
+
+
+def rows_of_version_2(name):
+    kind = {"default_many": "many", "regression": "regression"}.get(name, "classes")
+    layers = under(kind, ROWS_2)
+    logits = layers.pop("logits")
+    return jaxuq.Activations(layers, logits)
+
+
+def each(kind):
+    return [
+        (commit, name) for commit, found in RELEASED.items() for name in found[kind]
+    ]
+
+
+@pytest.mark.parametrize(("commit", "name"), each("names"))
+def test_released_names_take_the_same_arguments(commit, name):
+    old, new = RELEASED[commit]["names"][name], interface.names()[name]
     by_name = {p["name"]: p for p in new["parameters"]}
     for index, parameter in enumerate(old["parameters"]):
         now = by_name.pop(parameter["name"])
@@ -36,9 +85,9 @@ def test_released_names_take_the_same_arguments(name):
     assert old.get("length") == new.get("length")
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_released_commands_take_the_same_flags(command):
-    assert set(RELEASED["commands"][command]) <= set(interface.flags(command))
+@pytest.mark.parametrize(("commit", "command"), each("commands"))
+def test_released_commands_take_the_same_flags(commit, command):
+    assert set(RELEASED[commit]["commands"][command]) <= set(interface.flags(command))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -58,3 +107,45 @@ def test_files_of_version_1_give_the_same_results(name):
     }
     for key, value in found.items():
         np.testing.assert_allclose(value, RESULTS[f"{name}/{key}"], 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("name", FILES_2)
+def test_files_of_version_2_give_the_same_results(name):
+    detector = jaxuq.load(DATA / f"v2_{name}.safetensors")
+    rows, stored = rows_of_version_2(name), under(name, RESULTS_2)
+
+    @jax.jit
+    def results(detector, rows):
+        parts = jaxuq.explain(detector, rows, raw=True)
+        found = {
+            "score": jaxuq.score(detector, rows),
+            "raw": jaxuq.score(detector, rows, raw=True),
+            "accept": jaxuq.accept(detector, rows),
+            **{f"part/{layer}": part for layer, part in parts.items()},
+        }
+        for detect in ("errors", "novelty"):
+            found[detect] = jaxuq.score(detector, rows, raw=True, detect=detect)
+        if "p_value" in stored:
+            found["p_value"] = jaxuq.p_value(detector, rows)
+        if "label_set" in stored:
+            assessment = jaxuq.assess(detector, rows)
+            for field in ("familiarity", "reason", "p_correct", "probabilities"):
+                found[field] = getattr(assessment, field)
+            found["label_set"] = jaxuq.label_set(detector, rows, 0.9)
+        if "low" in stored:
+            found["low"], found["high"] = jaxuq.interval(detector, rows, 0.9)
+        return found
+
+    found = results(detector, rows)
+    assert found.keys() == stored.keys()
+    for key, value in found.items():
+        np.testing.assert_allclose(value, stored[key], 2e-4, 2e-4, err_msg=key)
+
+
+def test_a_monitor_of_version_2_raises_its_alarm_at_the_same_row():
+    monitor = jaxuq.load(DATA / "v2_monitor.safetensors")
+    unfamiliar = rows_of_version_2("monitor")[30:38]
+    for _ in range(RESULTS_2["monitor/rows_to_alarm"][0] // 8):
+        assert not monitor.alarm
+        monitor = jaxuq.observe(monitor, unfamiliar)
+    assert monitor.alarm
