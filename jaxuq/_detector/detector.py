@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxuq._core.checks import Signature
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array, InputError, PyTree
 from jaxuq._detector.probabilities import Scaling
 from jaxuq._methods import Method
 from jaxuq._numerics.conformal import Ranked
 
 
+@saved_as("calibration.Labelled")
 class Labelled(NamedTuple):
     """What a classifier's held-out labels give: probabilities, and label sets."""
 

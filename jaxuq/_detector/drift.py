@@ -19,6 +19,7 @@ import numpy as np
 from scipy import special
 
 from jaxuq._core import checks, padding
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import evaluate
@@ -31,12 +32,14 @@ _FEWEST_ROWS = 50
 _CARRY = 2**30
 
 
+@saved_as("monitor.Bets")
 class Bets(NamedTuple):
     thresholds: Array  # [tails], of the novelty score
     log_gains: Array  # [2, tails, fractions], for a score not below and below them
     log_goal: Array  # [], the total wealth that raises the alarm
 
 
+@saved_as("monitor.Progress")
 class Progress(NamedTuple):
     log_wealth: Array  # [tails, fractions]
     seen: Array  # [2], the count of rows in base `_CARRY`, since int32 would overflow

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import optimize, special
 
 from jaxuq._core import outputs
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 
 _PROBITS = np.linspace(-3, 3, 25, dtype=np.float32)  # Saved files depend on these.
@@ -18,6 +19,7 @@ _TEMPERATURE_PRIOR = 0.1  # The precision of its logarithm, for rows with no err
 _PRIOR, _PRECISION = np.array([1.0, 0, 0]), np.array([4.0, 1, 1])
 
 
+@saved_as("calibration.Scaling")
 class Scaling(NamedTuple):
     """Temperature scaling (Guo et al., 2017), then Platt scaling of two inputs."""
 

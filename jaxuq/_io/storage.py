@@ -48,6 +48,11 @@ def _checksum(description: str, tensors: Mapping[str, np.ndarray]) -> str:
     return checksum.hexdigest()
 
 
+def _rename_learned(fields: dict[str, Any], names: Mapping[str, str]) -> None:
+    if learned := fields.get("learned"):
+        fields["learned"] = {names.get(name, name): x for name, x in learned.items()}
+
+
 def save(detector: Detector | Monitor, path: str | os.PathLike[str]) -> None:
     """Writes the detector, with its settings and threshold, whole or not at all.
 
@@ -58,11 +63,9 @@ def save(detector: Detector | Monitor, path: str | os.PathLike[str]) -> None:
         monitor, detector = (detector._bets, detector._progress), detector.detector
     check_detector(detector)
     calibration = detector._calibration
-    fields = (
-        {k: x for k, x in vars(calibration).items() if k != "goal"}
-        if calibration
-        else {}
-    )
+    fields = dict(vars(calibration)) if calibration else {}
+    goal = fields.pop("goal", None)
+    _rename_learned(fields, trees.saved_fields(detector._state))
     tensors: dict[str, np.ndarray] = {}
     structure = {
         "state": trees.flatten(detector._state, "state", tensors),
@@ -74,7 +77,7 @@ def save(detector: Detector | Monitor, path: str | os.PathLike[str]) -> None:
             **_described(detector.method),
             "layers": detector.layers,
             "classes": detector._signature.classes,
-            "calibration": calibration and dict(calibration.goal),
+            "calibration": goal and dict(goal),
             "structure": structure,
         }
     )
@@ -178,5 +181,6 @@ def _detector(
     signature = Signature(tuple(sorted(layers.items())), classes)
     if calibration is None:
         return Detector(chosen, signature, state)
+    _rename_learned(fields, {x: name for name, x in trees.saved_fields(state).items()})
     goal = tuple(calibration.items())
     return Detector(chosen, signature, state, Calibration(goal=goal, **fields))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import SAVED, names_of
 from jaxuq._core.types import InputError, PyTree
 
 # "array", None, or one of {"dict": {...}}, {"list": [...]}, {"tuple": [...]} and
@@ -29,8 +30,9 @@ def flatten(tree: PyTree, path: str, tensors: dict[str, np.ndarray]) -> Structur
         tensors[path] = np.asarray(tree, order="C")
         return ARRAY
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        fields = children(zip(tree._fields, tree, strict=True))
-        return {"fields": fields, "type": type(tree).__name__}
+        names = names_of(type(tree))
+        fields = children(zip(names.fields.values(), tree, strict=True))
+        return {"fields": fields, "type": names.kind}
     if type(tree) in (list, tuple):
         return {type(tree).__name__: list(children(enumerate(tree)).values())}
     if isinstance(tree, dict) and all(isinstance(key, str) for key in tree):
@@ -42,14 +44,33 @@ def flatten(tree: PyTree, path: str, tensors: dict[str, np.ndarray]) -> Structur
 
 
 def _named_tuple(name: str, fields: tuple[str, ...], module: str) -> Any:
-    """The `NamedTuple` with these fields, among those that are already defined."""
-    kinds = [k for k in tuple.__subclasses__() if getattr(k, "_fields", ()) == fields]
+    """The class that a file means: ours by its name, and an extension's by its fields.
+
+    A name with no dot is an extension's, or one of ours as release 0.1 wrote it.
+    """
+    kinds = [
+        kind
+        for kind, names in SAVED.items()
+        if name in (names.kind, names.kind.partition(".")[2])
+        and fields == tuple(names.fields.values())[: len(fields)]
+        and len(fields) + len(kind._field_defaults) >= len(names.fields)
+    ]
+    if "." not in name and not (kinds and module.startswith("jaxuq.")):
+        plain = [k for k in tuple.__subclasses__()[::-1] if k not in SAVED]
+        plain = [k for k in plain if getattr(k, "_fields", ()) == fields]
+        plain.sort(key=lambda k: (k.__name__ != name, k.__module__ != module))
+        kinds = [k for k in plain if k.__name__ == name] + kinds + plain
     if not kinds:
         raise InputError(
             f"its state has a {name} of {', '.join(fields)}, which is not defined "
-            "here. Use the version of the method that saved it."
+            "here. Use the version of jaxuq, or of the extension, that saved it."
         )
-    return max(kinds[::-1], key=lambda k: (k.__name__ == name, k.__module__ == module))
+    return kinds[0]
+
+
+def saved_fields(state: PyTree) -> dict[str, str]:
+    """The name in files of each field of a state, or nothing if it has no fields."""
+    return names_of(type(state)).fields if hasattr(state, "_fields") else {}
 
 
 def unflatten(
@@ -67,7 +88,7 @@ def unflatten(
             return jnp.asarray(tensors[path])
         case {"fields": fields, "type": name}:
             kind = _named_tuple(name, tuple(fields), module)
-            return kind._make(children(fields.items()).values())
+            return kind(*children(fields.items()).values())
         case {"list": items}:
             return list(children(enumerate(items)).values())
         case {"tuple": items}:

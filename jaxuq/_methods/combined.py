@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from jaxuq._core.checks import Signature
+from jaxuq._core.naming import saved_as
 from jaxuq._core.outputs import CLASSES, LogitsNeed
 from jaxuq._core.types import Activations, Array, InputError, PyTree
 from jaxuq._data import reservoir
@@ -24,6 +25,7 @@ _ASIDE = 4096  # Rows set aside, or a quarter of them all if that is fewer.
 _ODDS = np.linspace(-5, 5, 21, dtype=np.float32)  # Saved files depend on these.
 
 
+@saved_as("combined.State")
 class State(NamedTuple):
     members: tuple[PyTree, ...]
     knots: Array  # [members, 21], each raw score's quantiles at the log-odds `_ODDS`

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.checks import warn
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, InputError
 from jaxuq._data.stream import Stream
 from jaxuq._methods.protocol import Scores
@@ -22,6 +23,7 @@ from jaxuq._numerics.ramp import joint_position, smoothstep
 _TOLERATED_SHIFT = 0.5  # In standard deviations of the squared distance.
 
 
+@saved_as("latent.State")
 class State(NamedTuple):
     counts: jax.Array  # Correctly classified training rows, [classes]
     gaussians: dict[str, Gaussians]

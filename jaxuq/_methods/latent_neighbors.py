@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
@@ -24,12 +25,14 @@ _LEAST_VARIANCE = 1e-12  # Of unit-length rows. Less is rounding.
 _DISTANCE_FLOOR = 1e-4  # Of the total variance.
 
 
+@saved_as("neighbors.Layer")
 class Layer(NamedTuple):
     bank: Bank
     variance: Array  # [1], the mean squared distance of its rows from their mean
     share: Array  # [1]
 
 
+@saved_as("neighbors.Neighbors")
 class Neighbors(NamedTuple):
     layers: dict[str, Layer]
     threshold: Array  # [1]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.checks import LARGEST_NORM, check_share
+from jaxuq._core.naming import saved_as
 from jaxuq._core.outputs import REGRESSION
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import reservoir
@@ -30,6 +31,7 @@ _DISTANCE_FLOOR = (
 )
 
 
+@saved_as("regression.Outputs")
 class Outputs(NamedTuple):
     """Standardises predictions, and says how fast errors grow as trust falls."""
 
@@ -38,6 +40,7 @@ class Outputs(NamedTuple):
     slope: Array  # [outputs]
 
 
+@saved_as("regression.State")
 class State(NamedTuple):
     outputs: Outputs
     principal: dict[str, Principal]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
@@ -38,6 +39,7 @@ _DISTANCE_FLOOR = (
 _MAX_DISTANCE = 1e6  # The squared distance to a class that has no rows.
 
 
+@saved_as("subspaces.Chart")
 class Chart(NamedTuple):
     """From a layer's units to coordinates whose mean squared length is about 1."""
 
@@ -46,12 +48,14 @@ class Chart(NamedTuple):
     principal: Principal
 
 
+@saved_as("subspaces.Geometry")
 class Geometry(NamedTuple):
     chart: Chart
     gaussians: Gaussians
     patches: Patches
 
 
+@saved_as("subspaces.Weight")
 class Weight(NamedTuple):
     """How a layer's typicality and contrast, `[2]`, enter the score."""
 
@@ -60,6 +64,7 @@ class Weight(NamedTuple):
     share: Array  # [1]
 
 
+@saved_as("subspaces.State")
 class State(NamedTuple):
     counts: Array  # Correctly classified rows in the sample, [classes]
     geometry: dict[str, Geometry]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.outputs import CLASSES, MARKED, Output
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data.reservoir import Sample
@@ -23,6 +24,7 @@ _WIDEST_GAP = 30.0  # Between logits. A masked class would otherwise be an outli
 _LOGIT_SCALE = 10.0  # Its square divides the penalty on what the logits say.
 
 
+@saved_as("probe.Reader")
 class Reader(NamedTuple):
     """A part of the log-odds: `(clip(x, low, high) − mean) · slopes + share`."""
 
@@ -33,6 +35,7 @@ class Reader(NamedTuple):
     share: Array  # [1], of the intercept
 
 
+@saved_as("probe.Readers")
 class Readers(NamedTuple):
     used: dict[str, Reader]
     unused: dict[str, Array]  # [1], each layer's validation loss when read alone

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import matrices
 
@@ -17,6 +18,7 @@ _EM_STEPS = 50
 _EM_TOLERANCE = 1e-3  # Gain in the mean log-density, for each dimension.
 
 
+@saved_as("mixture.Mixture")
 class Mixture(NamedTuple):
     peaks: Array  # [components], each one's weighted log-density at its mean
     means: Array  # [components, width]

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 
 
+@saved_as("conformal.Ranked")
 class Ranked(NamedTuple):
     """Held-out scores, sorted by group and then by value."""
 

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import matrices, running_moments
 from jaxuq._numerics.blockwise import map_by_class
 
 
+@saved_as("gaussian.Gaussians")
 class Gaussians(NamedTuple):
     """Means in two parts, as in `running_moments.Estimate`, and factored precisions."""
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import matrices
 from jaxuq._numerics.blockwise import map_blocks
@@ -20,6 +21,7 @@ _RESOLUTION = 4e-5
 _ROUNDING = 1e-12  # Likewise. Nearer than this, two rows are one.
 
 
+@saved_as("knn.Bank")
 class Bank(NamedTuple):
     """Rows less their mean, padded to at least `k` columns of `_FOLDS` each."""
 

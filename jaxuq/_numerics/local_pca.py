@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import clustering, matrices
 from jaxuq._numerics.blockwise import map_blocks
@@ -24,6 +25,7 @@ _POWER_STEPS, _SPARE_AXES = 4, 4
 _BLOCK = 256
 
 
+@saved_as("subspaces.Patches")
 class Patches(NamedTuple):
     """Each axis has the length `√(variance / (variance + shrinkage))`, below 1."""
 

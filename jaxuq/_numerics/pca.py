@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import matrices
 
 _FLOOR = 0.01  # Of the mean variance. It is added to every variance.
 
 
+@saved_as("pca.Principal")
 class Principal(NamedTuple):
     mean: Array  # [width]
     axes: Array  # [width, dimensions], by falling variance

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
+
 KNOTS = 8192
 
 
@@ -22,6 +24,7 @@ class Sketch(NamedTuple):
     weights: np.ndarray
 
 
+@saved_as("latent.Quantiles")
 class Quantiles(NamedTuple):
     """Each class's quantile function, as knots to interpolate: `[classes, knots]`."""
 

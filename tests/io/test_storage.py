@@ -1,8 +1,11 @@
+import dataclasses
 import hashlib
 import json
 import subprocess
 import sys
+from typing import NamedTuple
 
+import jax
 import numpy as np
 import pytest
 import safetensors
@@ -10,6 +13,7 @@ import safetensors.numpy
 from support import DATA, blobs
 
 import jaxuq
+from jaxuq._core import naming
 
 STORED = DATA / "v1_latent.safetensors"
 
@@ -89,3 +93,40 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         jaxuq.save(jaxuq.load(STORED), tmp_path / "guard")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_every_stored_type_of_the_library_has_an_explicit_name():
+    def check(tree):
+        if hasattr(tree, "_fields"):
+            assert type(tree) in naming.SAVED
+        return False
+
+    others = ("rows", "results", "extension")
+    for path in DATA.glob("v?_*.safetensors"):
+        if not path.stem.endswith(others):
+            jax.tree.leaves(jaxuq.load(path), is_leaf=check)
+    names = [names.kind for names in naming.SAVED.values()]
+    assert len(set(names)) == len(names)
+
+
+def test_a_saved_type_may_be_renamed_and_gain_a_field(tmp_path, monkeypatch):
+    old, calibrated = jaxuq.load(STORED), jaxuq.load(DATA / "v1_max_error.safetensors")
+    learned = {"counts": np.arange(3)}
+    learned = dataclasses.replace(calibrated._calibration, learned=learned)
+    jaxuq.save(dataclasses.replace(old, _calibration=learned), tmp_path / "before")
+    monkeypatch.delitem(naming.SAVED, type(old._state))
+
+    class Renamed(NamedTuple):
+        sizes: jax.Array
+        gaussians: dict
+        quantiles: dict
+        added: None = None
+
+    monkeypatch.setitem(naming.SAVED, Renamed, None)  # So that it is removed again.
+    naming.saved_as("latent.State", sizes="counts")(Renamed)
+    jaxuq.save(jaxuq.load(tmp_path / "before"), tmp_path / "after")
+    for path in (STORED, tmp_path / "before", tmp_path / "after"):
+        np.testing.assert_array_equal(jaxuq.load(path)._state.sizes, old._state.counts)
+    assert list(jaxuq.load(tmp_path / "after")._calibration.learned) == ["sizes"]
+    tensors = safetensors.numpy.load_file(tmp_path / "after")
+    assert {"state/counts", "calibration/learned/counts"} <= tensors.keys()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._methods.distances import patches
 from jaxuq._methods.distances.patches import Patches
@@ -27,6 +28,7 @@ _LEFTOVER_WEIGHT = 0.5
 _DISTANCE_FLOOR = 1e-3  # Added to squared distances, or rounding would decide them.
 
 
+@saved_as("distances.Chart")
 class Chart(NamedTuple):
     """From a layer's units to the principal axes of its rows' directions."""
 
@@ -37,6 +39,7 @@ class Chart(NamedTuple):
     variances: Array  # [axes], with the ridge
 
 
+@saved_as("distances.Gaussians")
 class Gaussians(NamedTuple):
     """The squared Mahalanobis distance to class `k` is `‖y W[k] − means[k]‖²`."""
 
@@ -44,6 +47,7 @@ class Gaussians(NamedTuple):
     means: Array  # [classes, axes]
 
 
+@saved_as("distances.Geometry")
 class Geometry(NamedTuple):
     chart: Chart
     patches: Patches

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core import outputs, tasks
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, PyTree
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
@@ -30,6 +31,7 @@ _NOVELTY, _BOTH_WITH_OWN_COVARIANCES = (1, 0.6, 0), (1, 1, 2.5)
 _BOTH_ERRORS = 3
 
 
+@saved_as("distances.Pool")
 class Pool(NamedTuple):
     """The classifier of the distances and logits. Held-out labels refit this alone."""
 
@@ -38,6 +40,7 @@ class Pool(NamedTuple):
     gain: Array  # [1], of the log-odds in the joint score
 
 
+@saved_as("distances.Blend")
 class Blend(NamedTuple):
     """A score's linear part in the typicalities."""
 
@@ -45,6 +48,7 @@ class Blend(NamedTuple):
     threshold: Array  # [1]
 
 
+@saved_as("distances.State")
 class State(NamedTuple):
     """Arrays over layers follow the sorted names in `geometry`."""
 

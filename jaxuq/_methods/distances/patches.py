@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 
 FEWEST_ROWS = 60  # For each patch of a class that has several.
@@ -20,6 +21,7 @@ _LLOYD_STEPS, _POWER_STEPS = 8, 3
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
+@saved_as("distances.Patches")
 class Patches(NamedTuple):
     """Centres and axes, as affine maps that one product evaluates for all patches.
 

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.spatial import distance
 
 from jaxuq._core import outputs
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
@@ -18,6 +19,7 @@ from jaxuq._methods.shared import linear_head, settings
 from jaxuq._numerics import matrices, weighted
 
 
+@saved_as("fdbd.Boundaries")
 class Boundaries(NamedTuple):
     mean: Array  # [width], of the training rows
     inverse_norms: Array  # [classes, classes], 1 / ‖wᵢ − wⱼ‖, or 0 for equal weights

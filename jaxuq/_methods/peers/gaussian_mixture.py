@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
@@ -27,6 +28,7 @@ from jaxuq._numerics.pca import Principal
 _MAX_DISTANCE = 1e30  # A squared distance that rules a component out, yet is finite.
 
 
+@saved_as("mixture.State")
 class State(NamedTuple):
     counts: Array  # Correctly classified rows in the sample, [classes]
     principal: dict[str, Principal]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array
 from jaxuq._methods.protocol import Scores, summed
 from jaxuq._methods.registry import register_method
@@ -17,6 +18,7 @@ from jaxuq._numerics import gaussian, matrices, running_moments
 from jaxuq._numerics.gaussian import Gaussians
 
 
+@saved_as("mahalanobis.Discriminants")
 class Discriminants(NamedTuple):
     """Whitened axes that span the class means. Off them, all classes are as far."""
 
@@ -26,6 +28,7 @@ class Discriminants(NamedTuple):
     variances: Array  # [rank], of all rows together
 
 
+@saved_as("mahalanobis.State")
 class State(NamedTuple):
     counts: Array  # Training rows, [classes]
     gaussians: dict[str, Gaussians]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
@@ -18,6 +19,7 @@ from jaxuq._methods.shared import settings
 from jaxuq._numerics import matrices, weighted
 
 
+@saved_as("sirc.State")
 class State(NamedTuple):
     residuals: dict[str, Residual]
     means: dict[str, Array]  # [1] each, of minus the training rows' residuals

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxuq._core import outputs
+from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
@@ -17,6 +18,7 @@ from jaxuq._methods.shared import linear_head, settings
 from jaxuq._numerics import matrices
 
 
+@saved_as("vim.Residual")
 class Residual(NamedTuple):
     """The virtual logit of `x` is the length of `(x − mean) axes + shift`."""
 
