@@ -94,7 +94,7 @@ def main() -> None:
     found = []
     for name, problem in pretrained.PROBLEMS.items():
         for split in problem.splits:
-            train, held_out, test, _ = library.trial(name, split)
+            train, held_out, test, *_ = library.trial(name, split)
             assert held_out
             known = test.take(test.known)
             for method, sets in label_sets(train, held_out, known):

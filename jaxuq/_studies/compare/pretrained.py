@@ -1,11 +1,13 @@
-"""The five problems on pretrained models, with their activations cached."""
+"""The problems on pretrained models, with their activations cached."""
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 import safetensors.numpy
@@ -15,35 +17,46 @@ from jaxuq._core.types import Activations, InputError, PyTree
 from jaxuq._io.arrays import read_arrays
 from jaxuq._io.files import atomic
 from jaxuq._studies.compare.trial import Rows, Trial, cached
-from jaxuq._studies.data import corpora
+from jaxuq._studies.data import corpora, junk
 from jaxuq._studies.data.corpora import NOVEL, Corpus
-from jaxuq._studies.models import backbone, hub, minilm, transfer
+from jaxuq._studies.models import backbone, distilbert, hub, minilm, transfer
 
 _SIDE = 98
 _NOVEL_EVERY = 4
+_DEVELOPMENT_ROWS = 300  # The most of SST-2 to fit on, which leaves 400 to test.
 
 
 class Problem(NamedTuple):
-    """A data set, and whether the model's body is trained on it too."""
+    """A data set, and whether the model's body is trained on it too.
+
+    Attributes:
+      splits: With `rows`, each split takes other rows. Otherwise every fourth class
+        from the `i`th is novel in split `i`, or none is if there is just one split.
+      rows: For a model with its own head, how many rows to fit on and to hold out.
+    """
 
     data: str
     tuned: bool
+    splits: range = range(3)
+    rows: int | None = None
 
-    @property
-    def splits(self) -> range:
-        """In split `i`, every fourth class from the `i`th is novel.
 
-        CLINC150 has novel rows of its own, and so one split, with every class known.
-        """
-        return range(1 if self.data == "clinc150" else 3)
+class Encoder(NamedTuple):
+    """A model as a function of raw inputs, and what its activations are kept under."""
+
+    encode: Callable[[np.ndarray], Activations]
+    last: str
+    key: tuple[object, ...]
 
 
 PROBLEMS = {
-    "clinc": Problem("clinc150", tuned=False),
-    "clinc_tuned": Problem("clinc150", tuned=True),
+    "clinc": Problem("clinc150", tuned=False, splits=range(1)),
+    "clinc_tuned": Problem("clinc150", tuned=True, splits=range(1)),
     "banking": Problem("banking77", tuned=False),
     "banking_tuned": Problem("banking77", tuned=True),
     "cifar": Problem("cifar100", tuned=False),
+    "sst2": Problem("sst2", tuned=False, splits=range(1), rows=corpora.SST2_ROWS),
+    "sst2_100": Problem("sst2", tuned=False, rows=100),
 }
 
 
@@ -62,14 +75,29 @@ def development(corpus: Corpus, tuned: bool) -> Corpus:
     return corpus._replace(parts=parts)
 
 
+def sampled(corpus: Corpus, rows: int, split: int, developing: bool) -> Corpus:
+    """The corpus with only `rows` training rows, and as many held out.
+
+    If `developing`, the others of those two parts stand in for the test rows.
+    """
+    rows = min(rows, _DEVELOPMENT_ROWS) if developing else rows
+    tested = (corpus.parts == "test") != developing
+    parts = np.where(tested, "test", "unused").astype(corpus.parts.dtype)
+    for part in ("train", "held_out"):
+        parts[corpus.rows(part)[split * rows :][:rows]] = part
+    return corpus._replace(parts=parts)
+
+
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """Where the models and CIFAR-100 are, and a `cache` folder for activations."""
+    """Where the models and the data are, and a `cache` folder for activations."""
 
     cache: Path
     cifar: str = "tfds:cifar100"
     minilm: str = minilm.NAME
     resnet18: str = backbone.NAME
+    sst2: str | None = None
+    distilbert: str = distilbert.NAME
     tuning: transfer.Tuning = dataclasses.field(default_factory=transfer.Tuning)
 
     def check(self, names: Iterable[str]) -> None:
@@ -78,11 +106,21 @@ class Library:
             corpus = self.corpus(data)
             if data == "cifar100":
                 backbone.variables(hub.weights(self.resnet18))
+                continue
+            if data == "sst2":
+                distilbert.variables(hub.weights(self.distilbert))
             else:
                 minilm.load(self.minilm)
-                minilm.tokenize(corpus.inputs[:1], self.minilm)
+            minilm.tokenize(corpus.inputs[:1], self.minilm)
 
     def corpus(self, data: str) -> Corpus:
+        if data == "sst2":
+            if self.sst2 is None:
+                raise InputError(
+                    "SST-2 does not ship with jaxuq. Give --sst2=FILE, which "
+                    "docs/comparison.md describes."
+                )
+            return corpora.sst2(self.sst2)
         if data != "cifar100":
             return corpora.clinc150() if data == "clinc150" else corpora.banking77()
         try:
@@ -92,43 +130,65 @@ class Library:
             raise InputError(f"For the problem cifar: {cause}") from error
 
     def trial(self, name: str, split: int, *, developing: bool = False) -> Trial:
-        """The activations of the problem `name`, in one split of its classes."""
+        """The activations of the problem `name`, in one of its splits."""
         problem = PROBLEMS[name]
         whole = corpus = self.corpus(problem.data)
-        if len(problem.splits) > 1:
-            corpus = whole.without(slice(split, None, _NOVEL_EVERY))
-        used = development(corpus, problem.tuned) if developing else corpus
-        if problem.data == "cifar100":
-            last = backbone.LAYERS[-1]
-            found = self._with_head(self._images(name, whole), used, last)
-        elif problem.tuned:
-            last, found = minilm.LAYERS[-1], self._tuned(name, corpus)
+        if problem.rows:
+            name, used = problem.data, sampled(whole, problem.rows, split, developing)
         else:
-            last = minilm.LAYERS[-1]
-            found = self._with_head(self._texts(name, whole), used, last)
+            if len(problem.splits) > 1:
+                corpus = whole.without(slice(split, None, _NOVEL_EVERY))
+            used = development(corpus, problem.tuned) if developing else corpus
+        encode, last, key = self._encoder(name, corpus if problem.tuned else whole)
+        found = cached(self._path(name, *key), lambda: encode(whole.inputs))
+
+        seed = int(developing)
+        if problem.data == "cifar100":
+            familiar = whole.inputs[whole.rows("train" if developing else "test")]
+            kinds, inputs = junk.IMAGES, junk.images(familiar, seed)
+        else:
+            kinds, inputs = junk.TEXTS, junk.texts(seed)
+        digest = hashlib.sha256(inputs.data).hexdigest()
+        odd = cached(self._path(f"{name}_junk", *key, digest), lambda: encode(inputs))
+
+        if not (problem.tuned or problem.rows):
+            found, odd = self._with_head(found, used, last), Activations(odd.layers)
         train, held_out, test = map(
             Rows(found, used.labels).take, map(used.rows, corpora.PARTS)
         )
-        return Trial(train, held_out, test, last)
+        return Trial(train, held_out, test, last).with_junk(odd, kinds, seed)
 
     def _path(self, name: str, *inputs: object) -> Path:
         fingerprint = hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
         return self.cache / "activations" / f"{name}_{fingerprint}.safetensors"
 
-    def _images(self, name: str, corpus: Corpus) -> Activations:
-        weights = hub.weights(self.resnet18)
-        path = self._path(name, corpus.digest(), hub.digest(weights), _SIDE)
-        return cached(path, lambda: backbone.encode(weights, corpus.inputs, _SIDE))
+    def _encoder(self, name: str, corpus: Corpus) -> Encoder:
+        """Nothing is fine-tuned or compiled until it is called."""
+        data, tuned, *_ = PROBLEMS[name]
+        sources = {"cifar100": self.resnet18, "sst2": self.distilbert}
+        weights = hub.weights(sources.get(data, self.minilm))
+        key = corpus.digest(), hub.digest(weights)
+        if data == "cifar100":
+            images = functools.partial(backbone.encode, weights, side=_SIDE)
+            return Encoder(images, backbone.LAYERS[-1], (*key, _SIDE))
+        layers = distilbert.LAYERS if data == "sst2" else minilm.LAYERS
 
-    def _texts(self, name: str, corpus: Corpus) -> Activations:
-        weights = hub.weights(self.minilm)
+        def texts(inputs: np.ndarray) -> Activations:
+            model: nn.Module
+            if data == "sst2":
+                model, variables = (
+                    distilbert.DistilBERT(),
+                    distilbert.variables(weights),
+                )
+            elif tuned:
+                model = minilm.MiniLM(len(corpus.classes))
+                variables = self._tuned_variables(name, corpus)
+            else:
+                model, variables = minilm.MiniLM(), minilm.variables(weights)
+            tokens = minilm.tokenize(inputs, self.minilm)
+            return transfer.encode(model, variables, tokens, layers)
 
-        def encode() -> Activations:
-            variables = minilm.variables(weights)
-            tokens = minilm.tokenize(corpus.inputs, self.minilm)
-            return transfer.encode(minilm.MiniLM(), variables, tokens)
-
-        return cached(self._path(name, corpus.digest(), hub.digest(weights)), encode)
+        return Encoder(texts, layers[-1], (*key, self.tuning) if tuned else key)
 
     def _tuned_variables(self, name: str, corpus: Corpus) -> PyTree:
         weights = hub.weights(self.minilm)
@@ -147,17 +207,6 @@ class Library:
                 whole = {name: np.ascontiguousarray(x) for name, x in flat.items()}
                 safetensors.numpy.save_file(whole, scratch)
         return traverse_util.unflatten_dict(read_arrays(path), sep="/")
-
-    def _tuned(self, name: str, corpus: Corpus) -> Activations:
-        weights = hub.weights(self.minilm)
-
-        def encode() -> Activations:
-            model = minilm.MiniLM(len(corpus.classes))
-            tokens = minilm.tokenize(corpus.inputs, self.minilm)
-            return transfer.encode(model, self._tuned_variables(name, corpus), tokens)
-
-        path = self._path(name, corpus.digest(), hub.digest(weights), self.tuning)
-        return cached(path, encode)
 
     def _with_head(self, frozen: Activations, corpus: Corpus, last: str) -> Activations:
         features, rows = np.asarray(frozen.layers[last]), corpus.rows("train")

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 import numpy as np
 import safetensors.numpy
 
@@ -15,7 +17,7 @@ from jaxuq._core.types import Activations, InputError
 from jaxuq._io.arrays import read_arrays
 from jaxuq._io.files import atomic
 from jaxuq._studies.compare.trial import Rows, Trial
-from jaxuq._studies.data import sources
+from jaxuq._studies.data import junk, sources
 from jaxuq._studies.data.datasets import Dataset, Split, digest, hold_out
 from jaxuq._studies.models import backbone, hub
 from jaxuq._studies.models.model import CNN, MLP, activations
@@ -24,6 +26,7 @@ from jaxuq._studies.models.training import Recipe
 
 FASHION = "/usr/share/datasets/fashion-mnist"  # Where Debian's package puts it.
 _BACKBONE_ROWS = 12_000, 5_000  # The first training and test images.
+_HELD_OUT_SHARE = 4  # One in so many of the known classes' test images.
 
 
 class Problem(NamedTuple):
@@ -68,23 +71,38 @@ class Library:
                 "give --fashion=FOLDER, or choose --problems=4x256,2x1024,cnn."
             )
 
-    def load(self, data: str) -> Dataset:
-        images = sources.load(self.mnist if data == "mnist" else self.fashion)
-        return self._features(images) if data == "features" else images
+    def load(self, data: str, developing: bool = False) -> Dataset:
+        dataset = self._images(data)
+        if data == "features":
+            pairs = zip(("train", "test"), _BACKBONE_ROWS, dataset[:2], strict=True)
+            train, test = (
+                Split(self._features(dataset, name, pixels[:rows]), labels[:rows])
+                for name, rows, (pixels, labels) in pairs
+            )
+            dataset = Dataset(train, test, (sum(backbone.WIDTHS),))
+        return development(dataset) if developing else dataset
 
-    def _features(self, images: Dataset) -> Dataset:
-        weights, splits = hub.weights(self.resnet18), []
+    def junk(self, data: str, developing: bool = False) -> np.ndarray:
+        """The kinds of `junk.IMAGES`, as the networks on `data` take their inputs."""
+        dataset = self._images(data)
+        familiar = (dataset.train if developing else dataset.test).images
+        pixels = junk.images(familiar.reshape(-1, *dataset.shape), int(developing))
+        if data != "features":
+            return pixels.reshape(len(pixels), -1)
+        name = f"junk-{hashlib.sha256(pixels.data).hexdigest()[:12]}"
+        return self._features(dataset, name, pixels)
+
+    def _images(self, data: str) -> Dataset:
+        return sources.load(self.mnist if data == "mnist" else self.fashion)
+
+    def _features(self, images: Dataset, name: str, pixels: np.ndarray) -> np.ndarray:
+        weights = hub.weights(self.resnet18)
         folder = self.cache / "features" / f"{hub.digest(weights)}-{digest(images)}"
-        for name, rows in zip(("train", "test"), _BACKBONE_ROWS, strict=True):
-            pixels, labels = (x[:rows] for x in getattr(images, name))
-            path = folder / f"{name}.safetensors"
-            if not path.exists():
-                grey = pixels.reshape(-1, *images.shape[:2])
-                found = {"features": backbone.features(weights, grey)}
-                with atomic(path) as scratch:
-                    safetensors.numpy.save_file(found, scratch)
-            splits.append(Split(read_arrays(path)["features"], labels))
-        return Dataset(splits[0], splits[1], (sum(backbone.WIDTHS),))
+        if not (path := folder / f"{name}.safetensors").exists():
+            found = backbone.features(weights, pixels.reshape(-1, *images.shape[:2]))
+            with atomic(path) as scratch:
+                safetensors.numpy.save_file({"features": found}, scratch)
+        return read_arrays(path)["features"]
 
 
 def development(dataset: Dataset) -> Dataset:
@@ -96,13 +114,19 @@ def development(dataset: Dataset) -> Dataset:
 
 
 def trial(
-    name: str, dataset: Dataset, label: int, out: Path, captured: bool = False
+    name: str,
+    dataset: Dataset,
+    label: int,
+    out: Path,
+    captured: bool = False,
+    junk_inputs: np.ndarray | None = None,
 ) -> Trial:
     """The activations of the problem `name`, trained without the class `label`.
 
     The network is kept under `out`, where `jaxuq paper` would keep it. Its layers are
     those that it reports, or if `captured` those that `capture` picks by default. The
-    ResNet's stages are captured either way.
+    ResNet's stages are captured either way. The held-out rows are a quarter of the
+    known classes' test images, which are then not tested.
     """
     problem, task = PROBLEMS[name], hold_out(dataset, [label])
     model = problem.model(len(task.classes))
@@ -114,5 +138,14 @@ def trial(
     if captured and problem.data != "features":
         forward = capture(model, params, call=lambda model, x: model(x).logits)
         last = "logits:input"
-    train, test = (Rows(forward(x.images), x.labels) for x in (task.train, task.test))
-    return Trial(train, None, test, last)
+    train, rest = (
+        Rows(jax.device_get(forward(x.images)), x.labels)
+        for x in (task.train, task.test)
+    )
+    known = np.random.default_rng(0).permutation(np.flatnonzero(rest.known))
+    spare = known[::_HELD_OUT_SHARE]
+    tested = np.delete(np.arange(len(rest.labels)), spare)
+    found = Trial(train, rest.take(spare), rest.take(tested), last)
+    if junk_inputs is None:
+        return found
+    return found.with_junk(jax.device_get(forward(junk_inputs)), junk.IMAGES, 0)

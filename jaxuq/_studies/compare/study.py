@@ -73,7 +73,12 @@ def _scores(method: str, trial: Trial) -> Iterator[tuple[str, jax.Array]]:
 
 
 def measure(method: str, trial: Trial) -> Iterator[resume.Row]:
-    """The rates at `TP` and the AUROCs, for each variant of `method`."""
+    """The rates at `TP` and the AUROCs, for each variant of `method`.
+
+    No detector is calibrated, so the held-out rows are tested too.
+    """
+    every = jax.tree.map(lambda *x: np.concatenate(x), trial.held_out, trial.test)
+    trial = trial._replace(test=every)
     correct, known = trial.test.correct, trial.test.known
     for name, scores in _scores(method, trial):
         raw = np.asarray(scores)

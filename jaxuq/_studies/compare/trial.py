@@ -1,8 +1,9 @@
 """A model's activations on training, held-out and test rows, and their files."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -10,10 +11,13 @@ import numpy as np
 import safetensors.numpy
 
 from jaxuq._core.outputs import CLASSES
-from jaxuq._core.types import Activations
+from jaxuq._core.types import Activations, Array
 from jaxuq._io import saved
 from jaxuq._io.files import atomic
 from jaxuq._studies.data.corpora import NOVEL
+from jaxuq._studies.data.junk import ROWS
+
+_HEAD_ROWS = 4096
 
 
 class Rows(NamedTuple):
@@ -41,15 +45,40 @@ class Trial(NamedTuple):
     Attributes:
       held_out: Rows that the model was not trained on, if there are any.
       last: The name of the layer that the logits are computed from.
+      junk: For each kind of junk, the model's activations on it.
     """
 
     train: Rows
     held_out: Rows | None
     test: Rows
     last: str
+    junk: Mapping[str, Activations] = MappingProxyType({})
+
+    def with_junk(self, found: Activations, kinds: Sequence[str], seed: int) -> "Trial":
+        """Adds `found`, which has `ROWS` of each kind, and two kinds of bad embeddings.
+
+        Those are zeros and familiar rows times 1,000, in every layer. Where logits are
+        missing, the linear head is recovered from the training rows by least squares.
+        """
+        rng, train = np.random.default_rng(seed), self.train.activations
+        sample = jax.device_get(train)[rng.permutation(len(train.logits))[:_HEAD_ROWS]]
+        x, y = (np.asarray(x, float) for x in (sample.layers[self.last], sample.logits))
+        kernel = np.linalg.lstsq(x - x.mean(0), y - y.mean(0), rcond=1e-5)[0]
+
+        def with_logits(layers: Mapping[str, Array]) -> Activations:
+            logits = (layers[self.last] - x.mean(0)) @ kernel + y.mean(0)
+            return Activations(layers, logits.astype(np.float32))
+
+        found = found if found.logits is not None else with_logits(found.layers)
+        junk = {kind: found[i * ROWS : (i + 1) * ROWS] for i, kind in enumerate(kinds)}
+        known = np.resize(rng.permutation(np.flatnonzero(self.test.known)), ROWS)
+        familiar = self.test.activations[known].layers
+        for kind, scale in (("zeros", 0), ("times 1000", 1000)):
+            junk[kind] = with_logits({k: scale * v for k, v in familiar.items()})
+        return self._replace(junk=junk)
 
     def digest(self) -> str:
-        """A fingerprint of the content, whatever files it came from."""
+        """A fingerprint of all but the junk, whatever files it came from."""
         checksum = hashlib.sha256(self.last.encode())
         for array in jax.tree.leaves((self.train, self.held_out, self.test)):
             checksum.update(np.ascontiguousarray(array).data)

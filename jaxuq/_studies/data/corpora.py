@@ -16,6 +16,8 @@ INTENTS = Path(__file__).parent / "intents"
 PARTS = ("train", "held_out", "test")
 NOVEL = -1
 _CIFAR_ROWS = 10_000, 2_000, 3_000
+SST2_ROWS = 500  # To fit on, and as many to hold out.
+_SENTIMENTS = {"negative": 0, "positive": 1, "0": 0, "1": 1}
 
 
 class Corpus(NamedTuple):
@@ -70,6 +72,41 @@ def banking77() -> Corpus:
     table = pd.read_csv(INTENTS / "banking77.csv.gz", keep_default_na=False)
     tenth = (table["split"] == "train") & (table.index % 10 == 0)
     return _intents(table, table["split"].mask(tenth, "held_out"))
+
+
+def _reviews(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    form = "Give --sst2 a CSV of `text` and `label`, which is negative or positive."
+    try:
+        table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    except Exception as error:  # Each codec and the parser have their own.
+        raise InputError(f"{path} cannot be read ({error}). {form}") from error
+    table.columns = table.columns.str.strip().str.lower()
+    if any([*table].count(name) != 1 for name in ("text", "label")):
+        raise InputError(f"{path} has the columns {[*table]}. {form}")
+    labels = table["label"].str.strip().str.lower().map(_SENTIMENTS)
+    if (odd := labels.isna()).any():
+        raise InputError(
+            f"{path} has the label {table['label'][odd].iloc[0]!r}. {form}"
+        )
+    if len(table) < 3 * SST2_ROWS:
+        raise InputError(f"{path} has {len(table)} rows. Give {3 * SST2_ROWS} or more.")
+    return table["text"].to_numpy(str), labels.to_numpy(np.int32)
+
+
+def sst2(source: str) -> Corpus:
+    """Shuffled sentences of film reviews, with questions of CLINC150 as novel rows."""
+    (texts, labels), questions = _reviews(expanded(source)), clinc150()
+    rng = np.random.default_rng(0)
+    order = rng.permutation(len(texts))
+    spare, tested = (rng.permutation(questions.rows(part)) for part in PARTS[1:])
+    novel = np.append(spare[:400], tested[:1000])
+    parts = np.repeat(PARTS, [SST2_ROWS, SST2_ROWS, len(texts) - 2 * SST2_ROWS])
+    return Corpus(
+        np.append(texts[order], questions.inputs[novel]),
+        np.append(labels[order], np.full(len(novel), NOVEL, np.int32)),
+        np.append(parts, questions.parts[novel]),
+        np.array(["negative", "positive"]),
+    )
 
 
 def _pictures(path: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -41,16 +41,27 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        width = x.shape[-1]
         query, key, value = (
-            nn.Dense(WIDTH, name=name)(x).reshape(*mask.shape, _HEADS, -1)
+            nn.Dense(width, name=name)(x).reshape(*mask.shape, _HEADS, -1)
             for name in ("query", "key", "value")
         )
         heads = nn.dot_product_attention(query, key, value, mask=mask[:, None, None])
-        x += nn.Dense(WIDTH, name="mix")(heads.reshape(x.shape))
+        x += nn.Dense(width, name="mix")(heads.reshape(x.shape))
         x = nn.LayerNorm(_EPSILON, name="norm1")(x)
-        wide = nn.gelu(nn.Dense(4 * WIDTH, name="expand")(x), approximate=False)
-        x += nn.Dense(WIDTH, name="contract")(wide)
+        wide = nn.gelu(nn.Dense(4 * width, name="expand")(x), approximate=False)
+        x += nn.Dense(width, name="contract")(wide)
         return nn.LayerNorm(_EPSILON, name="norm2")(x)
+
+
+def encoder(tokens: jax.Array, width: int) -> jax.Array:
+    """The last block's output at each position. Call it from a compact module."""
+    x = nn.Embed(_WORDS, width, name="words")(tokens)
+    x += nn.Embed(_POSITIONS, width, name="positions")(jnp.arange(x.shape[1]))
+    x = nn.LayerNorm(_EPSILON, name="norm")(x)
+    for i in range(1, _DEPTH + 1):
+        x = Block(name=f"block{i}")(x, real(tokens))
+    return x
 
 
 class MiniLM(nn.Module):
@@ -63,48 +74,46 @@ class MiniLM(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        mask = real(tokens)
-        x = nn.Embed(_WORDS, WIDTH, name="words")(tokens)
-        x += nn.Embed(_POSITIONS, WIDTH, name="positions")(jnp.arange(x.shape[1]))
-        x = nn.LayerNorm(_EPSILON, name="norm")(x)
-        for i in range(1, _DEPTH + 1):
-            x = Block(name=f"block{i}")(x, mask)
-        mean = x.mean(1, where=mask[..., None])
+        mean = encoder(tokens, WIDTH).mean(1, where=real(tokens)[..., None])
         return nn.Dense(self.classes, name="head")(mean) if self.classes else mean
+
+
+def layer(weights: Mapping[str, np.ndarray], name: str) -> dict[str, np.ndarray]:
+    """The parameters of one of PyTorch's linear layers or layer norms."""
+    weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
+    return {"scale" if weight.ndim == 1 else "kernel": weight.T, "bias": bias}
+
+
+def encoder_params(
+    weights: Mapping[str, np.ndarray], stack: str, in_a_block: Mapping[str, str]
+) -> PyTree:
+    """The parameters of `encoder`, given the names of the blocks and their layers."""
+    params: PyTree = {
+        f"{name}s": {"embedding": weights[f"embeddings.{name}_embeddings.weight"]}
+        for name in ("word", "position")
+    }
+    for i in range(_DEPTH):
+        params[f"block{i + 1}"] = {
+            ours: layer(weights, f"{stack}.layer.{i}.{theirs}")
+            for ours, theirs in in_a_block.items()
+        }
+    return params | {"norm": layer(weights, "embeddings.LayerNorm")}
 
 
 def variables(weights: Mapping[str, np.ndarray]) -> PyTree:
     """The variables of `MiniLM()`, from tensors named as transformers names them."""
-
-    def layer(name: str) -> dict[str, np.ndarray]:
-        weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
-        return {"scale" if weight.ndim == 1 else "kernel": weight.T, "bias": bias}
-
     try:
-        words, positions, segments = (
-            weights[f"embeddings.{name}_embeddings.weight"]
-            for name in ("word", "position", "token_type")
-        )
-        blocks = {
-            f"block{i + 1}": {
-                ours: layer(f"encoder.layer.{i}.{theirs}")
-                for ours, theirs in _IN_A_BLOCK.items()
-            }
-            for i in range(_DEPTH)
-        }
-        norm = layer("embeddings.LayerNorm")
+        params = encoder_params(weights, "encoder", _IN_A_BLOCK)
+        segment = weights["embeddings.token_type_embeddings.weight"][0]
     except KeyError as error:
         raise InputError(
             f"The encoder has no tensor {error}. Give the weights of {NAME}."
         ) from error
     deeper = any(name.startswith(f"encoder.layer.{_DEPTH}.") for name in weights)
-    if deeper or words.shape != (_WORDS, WIDTH):
+    if deeper or params["words"]["embedding"].shape != (_WORDS, WIDTH):
         raise InputError(f"The encoder is of another size. Give the weights of {NAME}.")
-    embeddings = {
-        "words": {"embedding": words},
-        "positions": {"embedding": positions + segments[0]},  # A text is one segment.
-    }
-    return {"params": {**embeddings, "norm": norm, **blocks}}
+    positions = params["positions"]["embedding"] + segment  # A text is one segment.
+    return {"params": params | {"positions": {"embedding": positions}}}
 
 
 def load(source: str = NAME) -> PyTree:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -26,9 +27,14 @@ def in_batches(
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(inputs)], *found)
 
 
-def encode(model: minilm.MiniLM, variables: PyTree, tokens: np.ndarray) -> Activations:
-    """Blocks 2, 4 and 6 for every text. Texts of like length share a batch."""
-    forward = capture(model, variables, layers=minilm.LAYERS, mask=minilm.real)
+def encode(
+    model: nn.Module,
+    variables: PyTree,
+    tokens: np.ndarray,
+    layers: Sequence[str] = minilm.LAYERS,
+) -> Activations:
+    """The `layers` of every text. Texts of like length share a batch."""
+    forward = capture(model, variables, layers=layers, mask=minilm.real)
     order = minilm.padded_lengths(tokens).argsort(kind="stable")
     found = in_batches(lambda x: forward(minilm.trimmed(x)), tokens[order])
     return found[order.argsort()]
