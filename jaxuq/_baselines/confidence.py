@@ -75,8 +75,8 @@ def _check_logits(rows: np.ndarray) -> None:
         )
     elif rows.ndim > 1:
         with np.errstate(over="ignore"):
-            traits = np.asarray(outputs.traits(rows)).reshape(-1, outputs.TRAITS)
-        probabilities, _, binary = map(np.all, traits.T)
+            forms = np.asarray(outputs.forms(rows)).reshape(-1, outputs.FORMS)
+        probabilities, _, binary = map(np.all, forms.T)
         if probabilities and not binary and (rows.shape[-1] > 1 or rows.size >= 8):
             checks.warn(
                 "`logits` looks like probabilities. If so, use confidence_uncertainty."

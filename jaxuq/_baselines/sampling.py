@@ -83,7 +83,7 @@ def _tally(given: jax.Array) -> _Tally:
     valid = jnp.isfinite(logits).all(-1, keepdims=True)
     predicted = outputs.CLASSES.predict(logits)
     choice = jax.nn.one_hot(predicted, logits.shape[-1], dtype=jnp.int32)
-    squashed = jnp.asarray(outputs.traits(given))[..., 0].all(0)
+    squashed = jnp.asarray(outputs.forms(given))[..., 0].all(0)
     return _Tally(
         counts=jnp.where(valid, choice, 0).sum(0),
         probabilities=jnp.where(valid, jax.nn.softmax(logits), 0).mean(0),

@@ -1,12 +1,13 @@
 """Checks on what users pass in, with errors that name the cause and the fix."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import traceback
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -83,69 +84,65 @@ def _check_types(activations: Activations) -> None:
         )
     mask = {} if activations.mask is None else {"`mask`": activations.mask}
     for name, x in (named(activations) | mask).items():
-        if not isinstance(x, jax.Array | np.ndarray) or not _is_real(x.dtype):
+        if not isinstance(x, Array) or not _is_real(x.dtype):
             kind = getattr(x, "dtype", type(x).__name__)
             raise InputError(
                 f"{name} must be a NumPy or JAX array of real numbers, not {kind}."
             )
 
 
-def _checked(activations: Activations, columns: int | None = None) -> Activations:
+def _with_logits(
+    layers: Mapping[str, Array], logits: Any, mask: Array | None, columns: int | None
+) -> Activations:
     """The same rows in types that JAX reads rightly, and logits with a last axis.
 
     A lone output becomes one column, and absent logits have none.
     """
-    _check_types(activations)
-    layers = {name: _native(x) for name, x in activations.layers.items()}
-    logits, mask = activations.logits, activations.mask
-    leading = [x.shape[:-1] for x in layers.values()]
+    layers = {name: _native(x) for name, x in layers.items()}
+    leading = {x.shape[:-1] for x in layers.values()}
     if not layers and mask is not None:
-        leading = [mask.shape]
+        leading = {mask.shape}
     if logits is None or (columns == 0 and layers):
         first = next(iter(layers.values()))
         xp = jnp if isinstance(first, jax.core.Tracer) else np
         logits = xp.zeros((*first.shape[:-1], 0), np.float32)
-    elif set(leading) == {logits.shape} or (
+    elif leading == {logits.shape} or (
         not leading and logits.ndim < 2 and columns in (None, 1)
     ):
         logits = logits[..., None]
-    activations = Activations(
-        layers, _native(logits), mask if mask is None else _native(mask)
-    )
+    return Activations(layers, _native(logits), mask if mask is None else _native(mask))
+
+
+def _check_shapes(activations: Activations, lone_row: bool) -> None:
+    layers, logits, mask = activations.layers, activations.logits, activations.mask
+    leading = logits.shape[:-1]
     for name, x in named(activations).items():
-        if not x.ndim or (
-            x.shape[-1] == 0 and (x is not activations.logits or not layers)
-        ):
+        if x.ndim < 2 - lone_row or not (x.shape[-1] or (x is logits and layers)):
             raise InputError(f"{name} has shape {x.shape}, but must be [rows, width].")
-        if x.shape[:-1] != logits.shape[:-1]:
-            other = "`logits`" if logits.shape[-1] else "the first layer"
+        if x.shape[:-1] != leading:
+            other = "`logits`" if logits.shape[-1:] != (0,) else "the first layer"
             raise InputError(
                 f"{name} has shape {x.shape}, but {other} has the leading axes "
-                f"{logits.shape[:-1]}. Give each one row for every input or position. "
+                f"{leading}. Give each one row for every input or position. "
                 "Pool or flatten maps and sequences first, as jaxuq.capture does."
             )
-    if mask is not None and mask.shape != logits.shape[:-1]:
+    if mask is not None and mask.shape != leading:
         raise InputError(
-            f"`mask` has shape {mask.shape}, but the positions are "
-            f"{logits.shape[:-1]}. Give one flag for each, true where it is real."
+            f"`mask` has shape {mask.shape}, but the positions are {leading}. Give one "
+            "flag for each, true where it is real."
         )
-    return activations
-
-
-def _check_batched(activations: Activations) -> None:
-    for name, x in named(activations).items():
-        if x.ndim < 2:
-            raise InputError(f"{name} has shape {x.shape}, but must be [rows, width].")
 
 
 def signature_of(activations: Activations) -> Signature:
     """Checks types and shapes alone, so it also works under `jit`."""
-    activations = _checked(activations)
-    _check_batched(activations)
-    widths = sorted((name, x.shape[-1]) for name, x in activations.layers.items())
-    return Signature(tuple(widths), activations.logits.shape[-1])
+    _check_types(activations)
+    rows = _with_logits(activations.layers, activations.logits, activations.mask, None)
+    _check_shapes(rows, lone_row=False)
+    widths = sorted((name, x.shape[-1]) for name, x in rows.layers.items())
+    return Signature(tuple(widths), rows.logits.shape[-1])
 
 
+@functools.cache
 def _is_real(dtype: np.dtype) -> bool:
     return any(jnp.issubdtype(dtype, t) for t in (jnp.floating, jnp.integer, bool))
 
@@ -153,38 +150,34 @@ def _is_real(dtype: np.dtype) -> bool:
 def conform(
     activations: Activations, expected: Signature, *, lone_row: bool = False
 ) -> Activations:
-    """The `expected` layers of `activations`, which may hold others too.
+    """The `expected` layers of `activations`, which may hold others of any shape.
 
     A `lone_row` has no leading axis, as `vmap` passes it.
     """
     _check_types(activations)
-    # Layers that the detector does not read may have any shape.
-    wanted = {k: x for k, x in activations.layers.items() if k in dict(expected.widths)}
-    if wanted and len(wanted) == len(expected.widths):
-        activations = dataclasses.replace(activations, layers=wanted)
-    activations = _checked(activations, expected.classes)
-    if not lone_row:
-        _check_batched(activations)
-    widths = {name: x.shape[-1] for name, x in sorted(activations.layers.items())}
-    for name, width in expected.widths:
-        if name not in widths:
+    given, widths = activations.layers, dict(expected.widths)
+    if missing := [name for name in widths if name not in given]:
+        raise InputError(
+            f"Layer {missing[0]!r} is missing: the detector is fitted on "
+            f"{list(widths)}, and these rows have {sorted(given)}. "
+            "Pass the same layers, under the same names."
+        )
+    # With none to read, the others still tell a lone logit from a lone row.
+    layers = {name: given[name] for name in widths} or given
+    rows = _with_logits(layers, activations.logits, activations.mask, expected.classes)
+    _check_shapes(rows, lone_row)
+    for name, width in widths.items():
+        if (found := given[name].shape[-1]) != width:
             raise InputError(
-                f"Layer {name!r} is missing: the detector is fitted on "
-                f"{list(dict(expected.widths))}, and these rows have {list(widths)}. "
-                "Pass the same layers, under the same names."
+                f"Layer {name!r} has width {found}, but the detector is fitted on "
+                f"width {width}. Use the same model and pooling, or fit again."
             )
-        if widths[name] != width:
-            raise InputError(
-                f"Layer {name!r} has width {widths[name]}, but the detector is fitted "
-                f"on width {width}. Use the same model and pooling, or fit again."
-            )
-    if (columns := activations.logits.shape[-1]) != expected.classes:
+    if (columns := rows.logits.shape[-1]) != expected.classes:
         raise InputError(
             f"`logits` has {columns} columns, but the detector is fitted on "
             f"{expected.classes}. Use the same model, or fit again."
         )
-    layers = {name: activations.layers[name] for name, _ in expected.widths}
-    return dataclasses.replace(activations, layers=layers)
+    return rows if widths else dataclasses.replace(rows, layers={})
 
 
 def as_float32(x: Array) -> np.ndarray:

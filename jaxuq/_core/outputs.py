@@ -12,9 +12,9 @@ from jaxuq._core.types import Array, InputError
 LogitsNeed = Literal["nothing", "order", "differences", "values"]
 
 MASKED = -1e9  # Stands for a logit of -∞.
-TRAITS = 3
+FORMS = 3
 _TOLERANCE = 0.02  # For sums of probabilities, which may have been bfloat16.
-_FEWEST_ROWS = 8  # Fewer may have a trait by chance.
+_FEWEST_ROWS = 8  # Fewer may have a form by chance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +142,7 @@ def masked(logits: Array) -> Array:
     return logits - logits.max(-1, keepdims=True) < MASKED / 10
 
 
-def traits(logits: Array) -> Array:
+def forms(logits: Array) -> Array:
     """Whether each row is probabilities, log-probabilities, or zeros and ones alone."""
     xp = logits.__array_namespace__()
     normalised = [
@@ -161,12 +161,12 @@ def traits(logits: Array) -> Array:
 def are_probabilities(logits: Array) -> bool:
     """Whether a classifier's rows all come from a softmax."""
     with np.errstate(over="ignore"):
-        probabilities, _, binary = np.asarray(traits(logits).all(0))
+        probabilities, _, binary = np.asarray(forms(logits).all(0))
     return bool(probabilities and not binary)
 
 
-def check_traits(shared: np.ndarray, rows: int, columns: int, need: LogitsNeed) -> None:
-    """Refuses outputs that are not logits, given the `traits` that all `rows` share."""
+def check_form(shared: np.ndarray, rows: int, columns: int, need: LogitsNeed) -> None:
+    """Refuses outputs that are not logits, given the `forms` that all `rows` share."""
     probabilities, log_probabilities, binary = shared
     if rows < _FEWEST_ROWS or not columns or need == "nothing":
         return

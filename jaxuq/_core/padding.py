@@ -1,13 +1,13 @@
 """Batches of any size through a jitted function that compiles for only a few."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.types import InputError, PyTree
+from jaxuq._core.types import Array, InputError, PyTree
 
 T = TypeVar("T")
 
@@ -28,59 +28,67 @@ def is_local(tree: PyTree) -> bool:
     )
 
 
-def chunks(rows: T, most: int = SIZES[-1]) -> Iterator[tuple[T, int]]:
-    """NumPy chunks of one size, at most `most`, and how many rows of each are real.
+def rearrange(change: Callable[[Any], T], tree: PyTree) -> T:
+    """`change(tree)`, which only cuts, joins or reshapes, on the arrays' own device.
 
-    The last is padded with copies of its last row. There must be at least one row.
+    On a CPU it gets NumPy views of their memory, since XLA would compile each shape.
     """
-    rows = jax.device_get(rows)
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    if not is_local(arrays) or any(x.device.platform != "cpu" for x in arrays):
+        return change(tree)
+    device = next((x.sharding for x in arrays if x.committed), None)
+    return jax.device_put(change(jax.device_get(tree)), device)
+
+
+def _cut(start: int, size: int, rows: T) -> T:
+    def of_array(x: Array) -> Array:
+        if start + size <= len(x):
+            return x[start : start + size]
+        return x[np.minimum(np.arange(start, start + size), len(x) - 1)]
+
+    return jax.tree.map(of_array, rows)
+
+
+def _join(count: int, parts: list[T]) -> T:
+    def of_arrays(*xs: Array) -> Array:
+        return (xs[0].__array_namespace__().concat(xs) if xs[1:] else xs[0])[:count]
+
+    return jax.tree.map(of_arrays, *parts)
+
+
+def chunks(rows: T, most: int = SIZES[-1]) -> Iterator[tuple[T, int | None]]:
+    """Chunks of one of the `SIZES`, or of `most` rows, and how many of each are real.
+
+    The last is padded with copies of its last row. Traced, sharded and empty batches
+    come whole, as do those of such a size already, and their count is None.
+    """
     leaves = jax.tree.leaves(rows)
-    count, values = len(leaves[0]), sum(x[0].size for x in leaves)
-    sizes = [x for x in (*SIZES, most) if x <= most and x * values <= _MOST_VALUES] or [
-        1
-    ]
+    if not is_local(leaves) or not (count := len(leaves[0])):
+        yield rows, None
+        return
+    fitting = _MOST_VALUES * count // max(sum(x.size for x in leaves), 1)
+    sizes = [x for x in (*SIZES, most) if x <= min(most, max(fitting, 1))]
     size = next((x for x in sizes if x >= count), sizes[-1])
+    if size == count:
+        on_host = any(isinstance(x, np.ndarray) for x in leaves)
+        yield jax.device_put(rows) if on_host else rows, None
+        return
     for start in range(0, count, size):
-        real = min(size, count - start)
-        index = slice(start, start + size)
-        padded = (
-            index
-            if real == size
-            else np.arange(start, start + size).clip(max=count - 1)
-        )
-        yield jax.tree.map(lambda x, taken=padded: x[taken], rows), real
+        chunk = rearrange(functools.partial(_cut, start, size), rows)
+        yield chunk, min(size, count - start)
 
 
-def in_chunks(
-    function: Callable[[PyTree], T],
-    rows: PyTree,
-    most: int = SIZES[-1],
-    shape: tuple[int, ...] | None = None,
-) -> T:
-    """`function(rows)`, for arrays with a leading axis of rows that do not interact.
-
-    Rows are cut and joined on the host, where a new size compiles nothing. The results'
-    leading axis becomes `shape`, if that is given.
-    """
-    leaves = jax.tree.leaves(rows)
-    count = len(leaves[0])
-    if count in SIZES and count <= most and shape in (None, (count,)):
-        return function(jax.device_put(rows))  # Nothing need come to the host.
-    placed = (x for x in jax.tree.leaves(rows) if isinstance(x, jax.Array))
-    device = next((x.sharding for x in placed if x.committed), None)
-    results = []
+def in_chunks(function: Callable[[Any], T], rows: PyTree, most: int = SIZES[-1]) -> T:
+    """`function(rows)`, for arrays with a leading axis of rows that do not interact."""
+    parts: list[T] = []
+    count = 0
     for chunk, real in chunks(rows, most):
-        found = function(jax.device_put(chunk, device))
-        xp = np if is_local(found) else jnp  # A caller's `jit` may close over the rows.
-        found = jax.device_get(found) if xp is np else found
-        results.append(jax.tree.map(lambda x, n=real: x[:n], found))
-
-    def joined(*parts: np.ndarray) -> np.ndarray:
-        whole = xp.concatenate(parts) if len(parts) > 1 else parts[0]
-        return whole if shape is None else whole.reshape((*shape, *whole.shape[1:]))
-
-    found = jax.tree.map(joined, *results)
-    return jax.device_put(found, device) if xp is np else found
+        if real is None:
+            return function(chunk)
+        parts.append(function(chunk))
+        jax.block_until_ready(parts[-2:-1])  # Or chunks would pile up in memory.
+        count += real
+    return rearrange(functools.partial(_join, count), parts)
 
 
 def check_batch_size(batch_size: int | None) -> None:
@@ -99,16 +107,15 @@ def call_in_chunks(
 
     Traced, sharded and empty batches pass whole, as does any if `most` is None.
     """
+    if most is None:
+        return function(*args, **kwargs)
     leaves, structure = jax.tree.flatten((args, kwargs))
     rows = {
         index: x
         for index, x in enumerate(leaves)
         if isinstance(x, jax.Array | np.ndarray) and x.ndim
     }
-    if most is None or not is_local(rows):
-        return function(*args, **kwargs)
-    counts = {len(x) for x in rows.values()}
-    if len(counts) != 1:
+    if is_local(rows) and len({len(x) for x in rows.values()}) != 1:
         raise InputError(
             f"{ROWS_FIRST} The shapes are {[x.shape for x in rows.values()]}."
         )
@@ -118,4 +125,4 @@ def call_in_chunks(
         args, kwargs = jax.tree.unflatten(structure, filled)
         return function(*args, **kwargs)
 
-    return call(rows) if counts == {0} else in_chunks(call, rows, most)
+    return in_chunks(call, rows, most)

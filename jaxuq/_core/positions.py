@@ -1,15 +1,16 @@
 """Activations with leading axes `[n, ...]`, as rows: one for each real position."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxuq._core.outputs import Output
 from jaxuq._core.sharding import to_host
-from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._core.types import Array, InputError
 
+T = TypeVar("T")
 IGNORED = -100  # The label of a position that has none, as in PyTorch and transformers.
 
 
@@ -19,37 +20,46 @@ class Real(NamedTuple):
     flat: np.ndarray  # [rows], their indices among all positions
     numbering: np.ndarray  # [rows, axes], for messages
     labels: np.ndarray | None  # Checked
+    given_labels: np.ndarray | None  # In the form and precision that they came in
 
 
-def flattened(activations: Activations) -> Activations:
-    """Every position as a row, padding included, with no mask."""
-    count = math.prod(activations.logits.shape[:-1])
-    arrays = Activations(activations.layers, activations.logits)
-    return jax.tree.map(lambda x: x.reshape(count, x.shape[-1]), arrays)
+def flattened(tree: T, shape: tuple[int, ...]) -> T:
+    """Arrays whose leading axes are `shape`, with a row for every position."""
+    count = math.prod(shape)
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[len(shape) :]), tree)
+
+
+def unflattened(tree: T, shape: tuple[int, ...]) -> T:
+    """The inverse of `flattened`."""
+    return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), tree)
 
 
 def real(
-    activations: Activations, labels: Array | None, output: Output, first_row: int = 0
+    shape: tuple[int, ...],
+    columns: int,
+    mask: Array | None,
+    labels: Array | None,
+    output: Output,
+    first_row: int = 0,
 ) -> Real:
-    """Finds the real positions. Only the mask and the labels come to the host."""
-    *shape, columns = activations.logits.shape
-    mask = np.ones(shape, bool) if activations.mask is None else activations.mask
-    keep = to_host(mask).astype(bool).ravel()
+    """Finds the real positions of logits `[*shape, columns]`, on the host."""
+    keep = (np.ones(shape, bool) if mask is None else to_host(mask) != 0).ravel()
     if labels is not None:
         labels = to_host(labels)
-        if list(labels.shape[: len(shape)]) != shape:
+        if labels.shape[: len(shape)] != shape:
             if len(shape) == 1:
                 output.labels(labels, shape[0], columns)  # Says which shapes it takes.
             raise InputError(
                 f"Labels have shape {labels.shape}, but the activations have positions "
-                f"{shape}. Give one for each position, or {IGNORED} for none."
+                f"{list(shape)}. Give one for each position, or {IGNORED} for none."
             )
-        labels = labels.reshape(len(keep), *labels.shape[len(shape) :])
+        labels = flattened(labels, shape)
         if output.ignores and labels.size == len(keep):
             keep &= labels.ravel() != IGNORED
     flat = np.flatnonzero(keep)
     index = np.stack(np.unravel_index(flat, shape), 1)
     index[:, 0] += first_row
-    if labels is not None:
-        labels = output.labels(labels[flat], len(flat), columns, index)
-    return Real(flat, index, labels)
+    if labels is None:
+        return Real(flat, index, None, None)
+    labels = labels[flat]
+    return Real(flat, index, output.labels(labels, len(flat), columns, index), labels)

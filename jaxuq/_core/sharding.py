@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
@@ -76,30 +75,37 @@ def merge_processes(merge: Callable[[T, T], T], local: T) -> T:
     return functools.reduce(merge, parts)
 
 
-def map_rows(
+def split_by_rows(tree: T) -> T:
+    """On a mesh of explicit axes, every array split along its first axis alone."""
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(tree)]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    if mesh is None:
+        return tree
+    spec = P(next((s.spec[0] for s in shardings if s.spec[0]), None))
+    placed = _row_sharding(tree)  # Outside `jit`, the mesh must name its devices.
+    return jax.reshard(tree, NamedSharding(placed.mesh if placed else mesh, spec))
+
+
+def on_each_device(
     function: Callable[[PyTree, PyTree], T], shared: PyTree, rows: PyTree
 ) -> T:
     """`function(shared, rows)`, run by each device on its own rows. For use in `jit`.
 
     Left to itself, the compiler would gather all rows in order to sort them by class.
     """
-    leaves = jax.tree.leaves(rows)
-    shardings = [jax.typeof(leaf).sharding for leaf in leaves]
-    placed = next((s for s in shardings if s.mesh.size > 1), None)
-    if placed is None or placed.mesh.manual_axes or leaves[0].ndim < 2:
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(rows))
+    mesh = next((mesh for mesh in meshes if mesh.size > 1), None)
+    if mesh is None or mesh.manual_axes:
         return function(shared, rows)
-
-    mesh, n = placed.mesh, leaves[0].shape[0]
-    if mesh.explicit_axes:
-        spec = P(next((s.spec[0] for s in shardings if s.spec[0]), None))
-        rows = jax.reshard(rows, NamedSharding(mesh, spec))
-    else:  # A traced array does not say which axes split it, so use all that fit.
-        fitting = (
-            mesh.axis_names[:count]
-            for count in range(len(mesh.axis_names), 0, -1)
-            if n % math.prod(mesh.axis_sizes[:count]) == 0
-        )
-        spec = P(next(fitting, None))
+    rows = split_by_rows(rows)
+    first = jax.typeof(jax.tree.leaves(rows)[0])
+    # Automatic axes do not say which of them split the rows, so use all that fit.
+    fitting = (
+        mesh.axis_names[:count]
+        for count in range(len(mesh.axis_names), 0, -1)
+        if first.shape[0] % math.prod(mesh.axis_sizes[:count]) == 0
+    )
+    spec = P(first.sharding.spec[0] if mesh.explicit_axes else next(fitting, None))
     return jax.shard_map(
         function, mesh=mesh, in_specs=(P(), spec), out_specs=spec, check_vma=False
-    )(shared, jax.tree.map(jnp.asarray, rows))
+    )(shared, rows)

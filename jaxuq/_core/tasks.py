@@ -28,7 +28,7 @@ def holders(tree: PyTree) -> list[Any]:
     return [device for turn in turns for device in turn if device is not None]
 
 
-def share(
+def distribute(
     function: Callable[[PyTree], T],
     tasks: Sequence[PyTree],
     devices: Sequence[Any] = (),

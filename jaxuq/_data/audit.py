@@ -22,15 +22,15 @@ class Audit:
         needs_logits: outputs.LogitsNeed,
     ) -> None:
         self._needs_layers, self._needs_logits = needs_layers, needs_logits
-        self._traits = np.full(outputs.TRAITS, output == outputs.CLASSES)
+        self._forms = np.full(outputs.FORMS, output == outputs.CLASSES)
         self._head: dict[str, list[np.ndarray]] = {}
         self._rows = 0
 
     def update(self, given: Activations) -> None:
         """Takes NumPy rows in the types that the user gave them."""
-        if self._traits[:2].any():
+        if self._forms[:2].any():
             with np.errstate(all="ignore"):
-                self._traits &= outputs.traits(checks.as_float32(given.logits)).all(0)
+                self._forms &= outputs.forms(checks.as_float32(given.logits)).all(0)
         if (room := _HEAD - self._rows) > 0:
             read = given if self._needs_layers else Activations({}, given.logits)
             for name, x in checks.named(read).items():
@@ -43,9 +43,7 @@ class Audit:
         self, rows: int, columns: int, everywhere: Callable[[np.ndarray], np.ndarray]
     ) -> None:
         """Refuses or warns. `everywhere` joins flags over all processes' `rows`."""
-        outputs.check_traits(
-            everywhere(self._traits), rows, columns, self._needs_logits
-        )
+        outputs.check_form(everywhere(self._forms), rows, columns, self._needs_logits)
         for name, parts in self._head.items():
             _check_precision(name, np.concatenate(parts))
 

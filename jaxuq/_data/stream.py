@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxuq._core import checks, positions, sharding, tasks
 from jaxuq._core.outputs import CLASSES, REGRESSION, Output
-from jaxuq._core.types import Activations, InputError, PyTree
+from jaxuq._core.types import Activations, Array, InputError, PyTree
 from jaxuq._data.audit import Audit
 from jaxuq._data.source import Source
 
@@ -71,11 +71,19 @@ class Stream:
         self.distributed = sharding.spans_processes(first)
         self._holders = tasks.holders(first)
         self._labelled = labels is not None
-        self.known_rows: int | None = None
-        if one_batch:
-            rows = checks.conform(activations, self.given)
-            self.known_rows = len(positions.real(rows, labels, output).flat)
+        self.known_rows = len(self._real(*first)[1].flat) if one_batch else None
         self._rows: int | None = None
+
+    def _real(
+        self, activations: Activations, labels: Array | None, first_row: int = 0
+    ) -> tuple[Activations, positions.Real]:
+        """A batch's checked arrays, and which of their positions are real."""
+        given = checks.conform(activations, self.given)
+        shape, columns = given.logits.shape[:-1], self.given.classes
+        real = positions.real(
+            shape, columns, given.mask, labels, self.output, first_row
+        )
+        return Activations(given.layers, given.logits), real
 
     def __iter__(self) -> Iterator[Rows]:
         inputs = seen = 0
@@ -87,8 +95,7 @@ class Stream:
                 )
             if (labels is not None) != self._labelled:
                 raise InputError("Only some batches have labels. Give all or none.")
-            activations = checks.conform(activations, self.given)
-            real = positions.real(activations, labels, self.output, inputs)
+            activations, real = self._real(activations, labels, inputs)
             yield from self._checked(activations, real, seen)
             inputs, seen = inputs + len(activations.logits), seen + len(real.flat)
         if self._rows not in (None, seen):
@@ -107,10 +114,10 @@ class Stream:
         self, activations: Activations, real: positions.Real, seen: int
     ) -> Iterator[Rows]:
         each = math.prod(activations.logits.shape[1:-1])  # Positions of an input.
-        arrays, fault = Activations(activations.layers, activations.logits), None
+        fault = None
         try:
-            for device, first, shard in sharding.local_shards(arrays):
-                rows = positions.flattened(shard)
+            for device, first, shard in sharding.local_shards(activations):
+                rows = positions.flattened(shard, shard.logits.shape[:-1])
                 yield from self._sliced(rows, real, first * each, device, seen)
         except InputError as error:
             fault = error
@@ -173,7 +180,7 @@ class Stream:
 
     def share(self, function: Callable[[PyTree], T], work: Sequence[PyTree]) -> list[T]:
         """`function` of each item, run once, on a device that holds some rows."""
-        return tasks.share(function, work, self._holders)
+        return tasks.distribute(function, work, self._holders)
 
     def blocks(
         self, group_of: Callable[[Rows], np.ndarray], size: int

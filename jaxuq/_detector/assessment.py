@@ -9,9 +9,15 @@ import jax.numpy as jnp
 from jaxuq._core import checks
 from jaxuq._core.outputs import CLASSES, MARKED, REGRESSION
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import probabilities
-from jaxuq._detector.detector import Calibration, Detector, Labelled, check_detector
-from jaxuq._detector.scoring import Evaluation, evaluate_rows, on_rows
+from jaxuq._detector import path, probabilities
+from jaxuq._detector.detector import (
+    Calibration,
+    ClassCalibration,
+    Detector,
+    check_detector,
+)
+from jaxuq._detector.path import Rows
+from jaxuq._detector.scoring import Evaluation, judge
 from jaxuq._numerics import conformal
 
 _CALL = "jaxuq.calibrate(detector, held_out, labels=y_held_out)"
@@ -83,7 +89,7 @@ def _calibration(detector: Detector, name: str) -> Calibration:
     return detector._calibration
 
 
-def _labelled(calibration: Calibration) -> Labelled:
+def _class_calibration(calibration: Calibration) -> ClassCalibration:
     if calibration.labelled is None:
         raise InputError(f"Label sets need held-out labels. Call {_CALL} first.")
     return calibration.labelled
@@ -97,7 +103,7 @@ def answers(detector: Detector, found: Evaluation) -> jax.Array:
 
 
 def class_scores(
-    detector: Detector, found: Evaluation, rows: Activations, are_probabilities: Array
+    detector: Detector, found: Evaluation, rows: Rows, are_probabilities: Array
 ) -> jax.Array:
     """The method's log-probabilities or else the model's; uniform for invalid rows."""
     valid = found.valid[:, None]
@@ -106,12 +112,12 @@ def class_scores(
         return jax.nn.log_sigmoid(jnp.hstack([-odds, odds]))
     if found.scores.log_probabilities is not None:
         return jax.nn.log_softmax(jnp.where(valid, found.scores.log_probabilities, 0))
-    logits = jnp.where(valid, CLASSES.canonical(rows.logits.astype(jnp.float32)), 0)
+    logits = jnp.where(valid, CLASSES.canonical(rows.logits), 0)
     return probabilities.log_probabilities(logits, are_probabilities)
 
 
-def _assess_rows(detector: Detector, rows: Activations) -> Assessment:
-    found, calibration = evaluate_rows(detector, rows), _calibration(detector, "assess")
+def _assess(detector: Detector, rows: Rows) -> Assessment:
+    found, calibration = judge(detector, rows), _calibration(detector, "assess")
     predicted, valid = answers(detector, found), found.valid
     novelty = calibration.scores if calibration.novelty is None else calibration.novelty
     familiarity = conformal.p_value(
@@ -154,30 +160,19 @@ def assess(detector: Detector, activations: Activations) -> Assessment:
       activations: The rows to assess.
     """
     _calibration(detector, "assess")
-    return on_rows(_assess_rows, detector, activations)
+    return path.run(_assess, detector, activations)
 
 
-@dataclasses.dataclass(frozen=True)
-class _LabelSets:
-    """A function of rows that hashes by its coverage, so that it compiles once."""
-
-    coverage: float
-
-    def __call__(self, detector: Detector, rows: Activations) -> jax.Array:
-        found, calibration = (
-            evaluate_rows(detector, rows),
-            _calibration(detector, "label_set"),
-        )
-        labelled = _labelled(calibration)
-        logs = class_scores(detector, found, rows, labelled.are_probabilities)
-        logs = probabilities.tempered(logs, labelled.set_inverse_temperature)
-        by_prediction, by_label = (
-            conformal.lower_bounds(held_out, self.coverage)
-            for held_out in (labelled.by_prediction, labelled.by_label)
-        )
-        group = calibration.group(found.verdict.prediction)
-        least = jnp.minimum(by_prediction[group][:, None], by_label[None])
-        return (logs >= least) | ~found.valid[:, None]
+def _label_set(detector: Detector, rows: Rows, coverage: float) -> jax.Array:
+    found, calibration = judge(detector, rows), _calibration(detector, "label_set")
+    labelled = _class_calibration(calibration)
+    logs = class_scores(detector, found, rows, labelled.are_probabilities)
+    logs = probabilities.tempered(logs, labelled.set_inverse_temperature)
+    by_prediction = conformal.lower_bounds(labelled.by_prediction, coverage)
+    by_label = conformal.lower_bounds(labelled.by_label, coverage)
+    group = calibration.group(found.verdict.prediction)
+    least = jnp.minimum(by_prediction[group][:, None], by_label[None])
+    return (logs >= least) | ~found.valid[:, None]
 
 
 def label_set(
@@ -201,11 +196,11 @@ def label_set(
     coverage = float(str(coverage))  # A float32 0.9 is still nine tenths.
     if detector.method.output != CLASSES or not detector._signature.classes:
         raise InputError("Label sets need a classifier's logits, and its class labels.")
-    rows = len(_labelled(calibration).by_label.scores)
+    rows = len(_class_calibration(calibration).by_label.scores)
     if rows < (needed := conformal.fewest_rows(coverage)):
         raise InputError(
             f"coverage={coverage} needs at least {needed} held-out rows for its "
             f"quantile, which gets half of them or more, but it had {rows}. Add rows "
             "or lower it."
         )
-    return on_rows(_LabelSets(coverage), detector, activations)
+    return path.run(_label_set, detector, activations, coverage)

@@ -1,7 +1,6 @@
 """`calibrate`: its arguments, and the checks on held-out rows."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,10 @@ from jaxuq._core import checks, outputs, positions
 from jaxuq._core.outputs import REGRESSION
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import intervals, thresholds, tuning
-from jaxuq._detector.detector import (
-    Detector,
-    check_detector,
-)
-from jaxuq._detector.scoring import evaluate
+from jaxuq._detector import intervals, path, thresholds, tuning
+from jaxuq._detector.detector import Detector, check_detector
+from jaxuq._detector.path import Rows
+from jaxuq._detector.scoring import judge
 from jaxuq._methods import Method
 
 
@@ -74,8 +71,8 @@ def calibrate(
         method.output != outputs.CLASSES or not detector._signature.classes
     ):
         raise InputError("`per_class` needs a classifier's predictions. Leave it out.")
-    held_out = checks.conform(held_out, detector._signature)
-    real = positions.real(held_out, labels, method.output)
+    rows, shape = path.admit(detector, held_out, lone_row=False)
+    real = positions.real(shape, rows.logits.shape[1], rows.mask, labels, method.output)
     inputs = len(np.unique(real.numbering[:, 0]))
     if max_error is not None and inputs < len(real.flat):
         checks.warn(
@@ -83,22 +80,23 @@ def calibrate(
             "not, so the bound may fail more often than `confidence` allows. For the "
             "guarantee, let `mask` keep one random position of each held-out input."
         )
-    exact = None if labels is None else _real_labels(labels, held_out, real)
-    held_out = _real_rows(held_out, real)
-    are_probabilities = _check_rows(method, held_out, real.numbering)
+    rows = rows._replace(mask=None)
+    if len(real.flat) < len(rows.logits):  # Rows with no padding stay on their devices.
+        rows = jax.tree.map(lambda x: to_host(x)[real.flat], rows)
+    are_probabilities = _check_rows(method, rows, real.numbering)
     detector = dataclasses.replace(detector, _calibration=None)
     groups = method.output.width(detector._signature.classes) if per_class else 1
 
     if real.labels is None or method.output == REGRESSION:
-        found = jax.tree.map(to_host, evaluate(detector, held_out))
+        found = jax.tree.map(to_host, path.answer(judge, detector, rows))
         calibration = thresholds.for_groups(detector, found, None, goal, groups)
-        if exact is not None:
+        if (targets := real.given_labels) is not None:
             raw = np.asarray(found.scores.raw)
-            errors = intervals.scaled_errors(detector, raw, held_out.logits, exact)
+            errors = intervals.scaled_errors(detector, raw, rows.logits, targets)
             calibration = dataclasses.replace(calibration, errors=errors)
     else:
         calibration = tuning.calibrate_with_labels(
-            detector, held_out, real.labels, goal, groups, are_probabilities
+            detector, rows, real.labels, goal, groups, are_probabilities
         )
     if inputs < len(real.flat):
         calibration = dataclasses.replace(
@@ -106,19 +104,6 @@ def calibrate(
         )
     calibration = jax.tree.map(jnp.asarray, calibration)
     return dataclasses.replace(detector, _calibration=calibration)
-
-
-def _real_labels(labels: Array, rows: Activations, real: positions.Real) -> np.ndarray:
-    """The real positions' labels, in the precision that they were given."""
-    given = to_host(labels)
-    return given.reshape(-1, *given.shape[rows.logits.ndim - 1 :])[real.flat]
-
-
-def _real_rows(rows: Activations, real: positions.Real) -> Activations:
-    """Rows with no padding stay on their devices. Positions are picked on the host."""
-    if rows.logits.shape[:-1] == real.flat.shape:
-        return Activations(rows.layers, rows.logits)
-    return positions.flattened(jax.tree.map(to_host, rows))[real.flat]
 
 
 def check_goal(
@@ -145,22 +130,22 @@ def check_goal(
     return {name: float(value) for name, value in goal.items()}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _flags(output: outputs.Output, rows: Activations) -> tuple[Activations, Array]:
-    logits = rows.logits.astype(jnp.float32)
-    finite = jax.tree.map(
-        lambda x: jnp.isfinite(x).all(1, keepdims=True),
-        Activations(rows.layers, output.canonical(logits)),
+def _inspect(_: None, rows: Rows, output: outputs.Output) -> tuple[Activations, Array]:
+    """Each array as one column that is NaN unless it is finite; the logits' forms."""
+    columns = jax.tree.map(
+        lambda x: jnp.where(jnp.isfinite(x).all(1, keepdims=True), 0, jnp.nan),
+        Activations(rows.layers, output.canonical(rows.logits)),
     )
-    return finite, outputs.traits(logits)
+    return columns, outputs.forms(rows.logits)
 
 
-def _check_rows(method: Method, rows: Activations, index: np.ndarray) -> np.ndarray:
-    """Checks rows where they are, and says whether they hold probabilities, `[1]`."""
-    finite, traits = jax.tree.map(to_host, _flags(method.output, rows))
-    checks.check_finite(jax.tree.map(lambda ok: np.where(ok, 0, np.nan), finite), index)
+def _check_rows(method: Method, rows: Rows, numbering: np.ndarray) -> bool:
+    """Checks rows where they are, and says whether their logits are probabilities."""
+    found = path.answer(_inspect, None, rows, method.output)
+    finite, forms = jax.tree.map(to_host, found)
+    checks.check_finite(finite, numbering)
+    count, columns = rows.logits.shape
     if method.output == outputs.CLASSES:
-        count, columns = rows.logits.shape
-        outputs.check_traits(traits.all(0), count, columns, method.needs_logits)
-    are_probabilities, _, binary = traits.all(0)
-    return np.array([are_probabilities and not binary and rows.logits.shape[1] > 1])
+        outputs.check_form(forms.all(0), count, columns, method.needs_logits)
+    probabilities, _, binary = forms.all(0)
+    return bool(probabilities and not binary and columns > 1)

@@ -15,7 +15,7 @@ from jaxuq._numerics.conformal import Ranked
 
 
 @saved_as("calibration.Labelled")
-class Labelled(NamedTuple):
+class ClassCalibration(NamedTuple):
     """What a classifier's held-out labels give: probabilities, and label sets."""
 
     are_probabilities: Array  # [1], whether the model's output is a softmax
@@ -50,7 +50,7 @@ class Calibration:
     errors: Array | None = None
     novelty: Array | None = None
     learned: dict[str, PyTree] | None = None
-    labelled: Labelled | None = None
+    labelled: ClassCalibration | None = None
     inputs: Array | None = None
 
     def group(self, prediction: jax.Array) -> jax.Array:

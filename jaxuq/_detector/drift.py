@@ -21,12 +21,11 @@ from scipy import special
 from jaxuq._core import checks, padding
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._detector import path
 from jaxuq._detector.detector import Detector, check_detector
-from jaxuq._detector.scoring import evaluate
+from jaxuq._detector.scoring import judge
 
-_TAILS = np.array(
-    [0.01, 0.03, 0.1, 0.3]
-)  # The shares of held-out rows that bets are on.
+_TAILS = np.array([0.01, 0.03, 0.1, 0.3])  # The shares of held-out rows to bet on.
 _FRACTIONS = np.array([0.02, 0.08, 0.25])  # Of the wealth, wagered on each row.
 _FEWEST_ROWS = 50
 _CARRY = 2**30
@@ -118,8 +117,16 @@ def _log_stake(count: Array) -> jax.Array:
     return jnp.log(jnp.log1p(1 / t) / (jnp.log(t) * jnp.log1p(t)))
 
 
+def _novelty(detector: Detector, rows: path.Rows) -> tuple[Array, Array]:
+    """Each row's novelty score, and whether it counts."""
+    scores = judge(detector, rows).raw("novelty")
+    return scores, jnp.ones(scores.shape, bool) if rows.mask is None else rows.mask
+
+
 @jax.jit
-def _advance(bets: Bets, progress: Progress, scores: Array, real: Array) -> Progress:
+def _advance(
+    bets: Bets, progress: Progress, scores: Array, real: Array, count: int
+) -> Progress:
     def step(before: Progress, row: tuple[Array, Array]) -> tuple[Progress, None]:
         score, counts = row
         below = (score < bets.thresholds)[:, None]
@@ -130,7 +137,7 @@ def _advance(bets: Bets, progress: Progress, scores: Array, real: Array) -> Prog
         after = Progress(wealth, jnp.stack([before.seen[0] + carry, low]), alarm)
         return jax.tree.map(lambda x, y: jnp.where(counts, x, y), after, before), None
 
-    rows = scores.ravel(), real.ravel() != 0
+    rows = scores, real & (jnp.arange(real.shape[0]) < count)
     if (mesh := jax.typeof(scores).sharding.mesh).explicit_axes:  # Order matters here.
         rows = jax.reshard(rows, jax.NamedSharding(mesh, jax.P()))
     return jax.lax.scan(step, progress, rows)[0]
@@ -147,19 +154,15 @@ def observe(monitor: Monitor, activations: Activations) -> Monitor:
             f"Expected a monitor, not {type(monitor).__name__}. Make one with "
             "jaxuq.watch(detector)."
         )
-    scores = evaluate(monitor.detector, activations, lambda found: found.raw("novelty"))
-    if scores.ndim > 1:
+    rows, shape = path.admit(monitor.detector, activations)
+    if len(shape) > 1:
         checks.warn(
             "The false-alarm rate assumes independent rows, and the positions of one "
             "input are not. Observe one random position of each."
         )
-    real = np.ones(scores.shape, bool) if activations.mask is None else activations.mask
     progress = monitor._progress
-    if padding.is_local((scores, real)) and scores.size:
-        flat = jax.tree.map(lambda x: np.asarray(x).ravel(), (scores, real))
-        for (part, counted), size in padding.chunks(flat):
-            counted = (counted != 0) & (np.arange(len(part)) < size)
-            progress = _advance(monitor._bets, progress, part, counted)
-    else:
-        progress = _advance(monitor._bets, progress, scores, real)
+    found = path.answer(_novelty, monitor.detector, rows)
+    for (scores, real), count in padding.chunks(found):
+        count = scores.shape[0] if count is None else count
+        progress = _advance(monitor._bets, progress, scores, real, count)
     return dataclasses.replace(monitor, _progress=progress)

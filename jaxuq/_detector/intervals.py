@@ -1,7 +1,5 @@
 """Conformal prediction intervals for a regressor."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +8,9 @@ from jaxuq._core.checks import as_float32, check_share, warn
 from jaxuq._core.outputs import REGRESSION
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._detector import path
 from jaxuq._detector.detector import Detector, check_detector
-from jaxuq._detector.scoring import (
-    LOWEST,
-    evaluate_rows,
-    has_flat_output,
-    on_rows,
-)
+from jaxuq._detector.scoring import LOWEST, judge
 from jaxuq._numerics import conformal
 
 _MARGIN = 5e-5
@@ -111,22 +105,16 @@ def interval(
     check_detector(detector)
     check_share("coverage", coverage)
     _held_out_errors(detector)
-    flat = has_flat_output(detector, activations)
-    return on_rows(_Ends(float(str(coverage)), flat), detector, activations)
+    low, high = path.run(_ends, detector, activations, float(str(coverage)))
+    return path.like_output(low, activations), path.like_output(high, activations)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Ends:
-    """A function of rows that hashes by its settings, so that it compiles once."""
-
-    coverage: float
-    flat: bool
-
-    def __call__(self, detector: Detector, rows: Activations) -> tuple[jax.Array, ...]:
-        found = evaluate_rows(detector, rows)
-        factor = conformal_quantile(_held_out_errors(detector), self.coverage)
-        half = _error_scale(detector, found.scores.raw) * factor[None]
-        centre, valid = found.verdict.prediction, jnp.isfinite(half)
-        low = jnp.where(valid, centre - half, -jnp.inf)
-        high = jnp.where(valid, centre + half, jnp.inf)
-        return (low[:, 0], high[:, 0]) if self.flat else (low, high)
+def _ends(
+    detector: Detector, rows: path.Rows, coverage: float
+) -> tuple[jax.Array, jax.Array]:
+    found = judge(detector, rows)
+    factor = conformal_quantile(_held_out_errors(detector), coverage)
+    half = _error_scale(detector, found.scores.raw) * factor[None]
+    centre, valid = found.verdict.prediction, jnp.isfinite(half)
+    low = jnp.where(valid, centre - half, -jnp.inf)
+    return low, jnp.where(valid, centre + half, jnp.inf)

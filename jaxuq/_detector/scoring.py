@@ -1,29 +1,23 @@
 """Scores and decisions. All of it works under `jit`, `vmap` and `grad`."""
 
 import dataclasses
-import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 
-from jaxuq._core import padding, positions
-from jaxuq._core.checks import conform
-from jaxuq._core.sharding import map_rows
+from jaxuq._core import padding
 from jaxuq._core.types import Activations, InputError, PyTree
-from jaxuq._detector.detector import (
-    Detector,
-    check_detector,
-    check_threshold,
-    replaced,
-)
+from jaxuq._detector import path
+from jaxuq._detector.detector import Detector, check_detector, check_threshold, replaced
+from jaxuq._detector.path import Rows
 from jaxuq._methods import LatentGaussian
 from jaxuq._methods.protocol import Scores, scores_of
 from jaxuq._numerics import conformal, gaussian
 
 T = TypeVar("T")
-RowFunction = Callable[[Detector, Activations], T]
 Detect = Literal["both", "errors", "novelty"]
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -54,15 +48,15 @@ class Evaluation(NamedTuple):
         return self.scores.raw if found is None else found
 
 
-def evaluate_rows(detector: Detector, rows: Activations) -> Evaluation:
-    """Scores a batch that `on_rows` has prepared."""
+def judge(detector: Detector, rows: Rows) -> Evaluation:
+    """The one pure function behind every question, each of which takes a part of it."""
     method, calibration = detector.method, detector._calibration
-    rows = jax.tree.map(lambda x: x.astype(jnp.float32), rows)
-    logits = method.output.canonical(rows.logits)
+    real = True if rows.mask is None else rows.mask[:, None]
+    logits = method.output.canonical(jnp.where(real, rows.logits, 0))
     prediction = jnp.asarray(method.output.predict(logits))
     valid = jnp.isfinite(logits).all(1)
     if rows.mask is not None:
-        valid &= rows.mask != 0
+        valid &= rows.mask
     logits = jnp.where(valid[:, None], logits, 0)
     state = replaced(detector._state, calibration.learned if calibration else None)
     found = scores_of(method, state, Activations(rows.layers, logits))
@@ -72,103 +66,38 @@ def evaluate_rows(detector: Detector, rows: Activations) -> Evaluation:
     def floored(tree: PyTree, lowest: float) -> PyTree:
         return jax.tree.map(lambda x: jnp.where(valid, x, lowest), tree)
 
-    raw, parts, errors, novelty = floored(
-        (found.raw, found.parts, found.errors, found.novelty), LOWEST
-    )
-    scaled = floored((found.score, found.score_parts), 0 if method.bounded else LOWEST)
-    scores = Scores(
-        raw, parts, scaled[0], scaled[1], errors, novelty, found.log_probabilities
+    least = 0 if method.bounded else LOWEST
+    scores = floored(found._replace(log_probabilities=None), LOWEST)._replace(
+        score=floored(found.score, least),
+        score_parts=floored(found.score_parts, least),
+        log_probabilities=found.log_probabilities,
     )
     if calibration is None:  # `check_threshold` guards an unbounded method's verdict.
-        accepted, p_value = scaled[0] > 0.5, None
+        accepted, p_value = scores.score > 0.5, None
     else:
         group = calibration.group(prediction)
-        accepted = raw >= calibration.threshold[group]
+        accepted = scores.raw >= calibration.threshold[group]
         held_out = conformal.Ranked(calibration.scores, calibration.counts)
-        p_value = jnp.where(valid, conformal.p_value(held_out, raw, group), 0)
-    verdict = Verdict(prediction, scaled[0], accepted & valid)
+        p_value = jnp.where(valid, conformal.p_value(held_out, scores.raw, group), 0)
+    verdict = Verdict(prediction, scores.score, accepted & valid)
     return Evaluation(verdict, scores, valid, p_value)
 
 
-def _by_position(function: RowFunction[T], detector: Detector, given: Activations) -> T:
-    """`function` of flat rows, for any leading axes. `vmap` may leave none."""
-    shape = given.logits.shape[:-1]
-    rows = positions.flattened(given)
-    if 0 in shape:  # An empty array cannot be indexed, even unused.
-        blank = jax.tree.map(lambda x: jnp.zeros((1, x.shape[1]), x.dtype), rows)
-        found = jax.tree.map(lambda x: x[:0], function(detector, blank))
-    elif given.mask is None:
-        found = function(detector, rows)
-    else:
-        real = given.mask.ravel() != 0
-        rows = jax.tree.map(lambda x: jnp.where(real[:, None], x, 0), rows)
-        found = function(detector, dataclasses.replace(rows, mask=real))
-    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), found)
+def evaluate(detector: Detector, activations: Activations) -> Evaluation:
+    """All of the `Evaluation` at once, for tables that show most of it."""
+    return path.run(judge, detector, activations)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _on_rows(function: RowFunction[T], detector: Detector, rows: Activations) -> T:
-    local = functools.partial(_by_position, function)
-    return (
-        local(detector, rows)
-        if 0 in rows.logits.shape[:-1]
-        else map_rows(local, detector, rows)
-    )
+def _part(detector: Detector, rows: Rows, name: str) -> Any:
+    return operator.attrgetter(name)(judge(detector, rows))
 
 
-def on_rows(
-    function: RowFunction[Any],
-    detector: Detector,
-    activations: Activations,
-    select: Callable[[Any], Any] = lambda found: found,
-) -> Any:
-    """Checks the arguments, and gives `select(function(detector, rows))`.
-
-    `function` is jitted, and runs on each device's own rows. Outside `jit`, rows on one
-    device pass through it in chunks of a few sizes, of which `select` keeps a part.
-    """
-    check_detector(detector)
-    rows = conform(activations, detector._signature, lone_row=True)
-    shape = rows.logits.shape[:-1]
-    if not padding.is_local(rows) or 0 in shape:
-        return select(_on_rows(function, detector, rows))
-    if len(shape) != 1:
-        rows = jax.device_get(rows)
-        mask = None if rows.mask is None else rows.mask.ravel()
-        rows = dataclasses.replace(positions.flattened(rows), mask=mask)
-    return padding.in_chunks(
-        lambda chunk: select(_on_rows(function, detector, chunk)), rows, shape=shape
-    )
-
-
-def evaluate(
-    detector: Detector,
-    activations: Activations,
-    select: Callable[[Evaluation], Any] = lambda found: found,
-) -> Any:
-    """The `Evaluation` of the rows, or the part of it that `select` picks."""
-    return on_rows(evaluate_rows, detector, activations, select)
-
-
-def has_flat_output(detector: Detector, activations: Activations) -> bool:
-    """Whether the model's one output was given with no last axis, to return so."""
-    check_detector(detector)
-    rows = conform(activations, detector._signature, lone_row=True)
-    return activations.logits is not None and rows.logits.ndim > activations.logits.ndim
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scaled:
-    """One question's score on the method's own scale. It hashes, to compile once."""
-
-    detect: Detect
-
-    def __call__(self, detector: Detector, rows: Activations) -> jax.Array:
-        found = evaluate_rows(detector, rows)
-        if getattr(found.scores, self.detect) is None:
-            return found.verdict.score
-        raw = found.raw(self.detect)
-        return jax.nn.sigmoid(raw) if detector.method.bounded else raw
+def _score(detector: Detector, rows: Rows, raw: bool, detect: Detect) -> jax.Array:
+    found = judge(detector, rows)
+    if not raw and (detect == "both" or getattr(found.scores, detect) is None):
+        return found.verdict.score
+    squashed = detector.method.bounded and not raw
+    return jax.nn.sigmoid(found.raw(detect)) if squashed else found.raw(detect)
 
 
 def score(
@@ -194,11 +123,7 @@ def score(
     """
     if not isinstance(detect, str) or detect not in get_args(Detect):
         raise InputError(f"`detect` is one of {get_args(Detect)}, not {detect!r}.")
-    if raw:
-        return evaluate(detector, activations, lambda found: found.raw(detect))
-    if detect == "both":
-        return evaluate(detector, activations, lambda found: found.verdict.score)
-    return on_rows(_Scaled(detect), detector, activations)
+    return path.run(_score, detector, activations, bool(raw), detect)
 
 
 def accept(detector: Detector, activations: Activations) -> jax.Array:
@@ -208,7 +133,7 @@ def accept(detector: Detector, activations: Activations) -> jax.Array:
     0 to 1 accepts those above 0.5, and any other raises a `ValueError`.
     """
     check_threshold(detector)
-    return evaluate(detector, activations, lambda found: found.verdict.accepted)
+    return path.run(_part, detector, activations, "verdict.accepted")
 
 
 def explain(
@@ -220,8 +145,8 @@ def explain(
     on the ramp instead: 0 at the percentile `alpha`, 1 at `beta`, and unbounded. For
     every other method the `raw` parts add up to the raw score.
     """
-    name = "parts" if raw else "score_parts"
-    return evaluate(detector, activations, lambda found: getattr(found.scores, name))
+    name = "scores.parts" if raw else "scores.score_parts"
+    return path.run(_part, detector, activations, name)
 
 
 def p_value(detector: Detector, activations: Activations) -> jax.Array:
@@ -230,7 +155,7 @@ def p_value(detector: Detector, activations: Activations) -> jax.Array:
     For a row like those, the chance of a p-value of `p` or less is at most `p`. A row
     that cannot be scored gets 0.
     """
-    result = evaluate(detector, activations, lambda found: found.p_value)
+    result = path.run(_part, detector, activations, "p_value")
     if result is None:
         raise InputError(
             "P-values need held-out rows to compare with. Call "
@@ -252,12 +177,12 @@ def log_density(detector: Detector, activations: Activations) -> dict[str, jax.A
             f"{type(detector.method).__name__} has no densities. Fit with "
             "method=jaxuq.LatentGaussian()."
         )
-    return on_rows(_log_densities, detector, activations)
+    return path.run(_log_densities, detector, activations)
 
 
-def _log_densities(detector: Detector, rows: Activations) -> dict[str, jax.Array]:
+def _log_densities(detector: Detector, rows: Rows) -> dict[str, jax.Array]:
     def of_layer(name: str, gaussians: gaussian.Gaussians) -> jax.Array:
-        x = rows.layers[name].astype(jnp.float32)
+        x = rows.layers[name]
         valid = jnp.isfinite(x).all(1, keepdims=True)
         if rows.mask is not None:
             valid &= rows.mask[:, None]
@@ -271,17 +196,8 @@ def _guarded(
     forward: Callable[..., Activations], detector: Detector, /, *args: Any, **kw: Any
 ) -> Verdict:
     activations = forward(*args, **kw)
-    flat = has_flat_output(detector, activations)
-    return on_rows(_flat_verdict if flat else _verdict, detector, activations)
-
-
-def _verdict(detector: Detector, rows: Activations) -> Verdict:
-    return evaluate_rows(detector, rows).verdict
-
-
-def _flat_verdict(detector: Detector, rows: Activations) -> Verdict:
-    verdict = _verdict(detector, rows)
-    return verdict._replace(prediction=verdict.prediction.reshape(verdict.score.shape))
+    prediction, score, accepted = path.run(_part, detector, activations, "verdict")
+    return Verdict(path.like_output(prediction, activations), score, accepted)
 
 
 @dataclasses.dataclass(frozen=True)

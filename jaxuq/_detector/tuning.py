@@ -1,7 +1,7 @@
 """What a classifier's held-out labels add: weights, probabilities and label sets."""
 
 import dataclasses
-from typing import TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,27 +9,15 @@ import numpy as np
 from jaxuq._core import checks
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, PyTree
-from jaxuq._detector import probabilities, thresholds
+from jaxuq._detector import path, probabilities, thresholds
 from jaxuq._detector.assessment import answers, class_scores
-from jaxuq._detector.detector import (
-    Calibration,
-    Detector,
-    Labelled,
-    replaced,
-)
-from jaxuq._detector.scoring import evaluate
+from jaxuq._detector.detector import Calibration, ClassCalibration, Detector, replaced
+from jaxuq._detector.path import Rows
+from jaxuq._detector.scoring import Evaluation, judge
 from jaxuq._numerics import conformal
 
-T = TypeVar("T")
-
 _FEWEST_TUNING_ROWS = 30
-_SLACK = (
-    16  # Times the fewest rows for a goal, where errors or small classes need more.
-)
-
-
-def _take(tree: T, rows: np.ndarray) -> T:
-    return jax.tree.map(lambda x: x[rows], tree)
+_SLACK = 16  # Times the fewest rows for a goal, as errors or small classes need more.
 
 
 def _tuning_rows(count: int, goal: dict[str, float], groups: int) -> np.ndarray:
@@ -45,46 +33,57 @@ def _tuning_rows(count: int, goal: dict[str, float], groups: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(count) < size
 
 
+def _judged(
+    detector: Detector, rows: Rows, are_probabilities: bool
+) -> tuple[Evaluation, jax.Array]:
+    """The evaluation, and the log-probabilities of the classes."""
+    found = judge(detector, rows)
+    return found, class_scores(detector, found, rows, np.array([are_probabilities]))
+
+
 def _learn(
-    detector: Detector, held_out: Activations, labels: np.ndarray, tuning: np.ndarray
+    detector: Detector, rows: Rows, labels: np.ndarray, used: np.ndarray
 ) -> dict[str, PyTree] | None:
     method = detector.method
-    if not method.writes("learn") or not tuning.any():
+    if not method.writes("learn") or not used.any():
         return None
-    usable = tuning & to_host(evaluate(detector, held_out, lambda found: found.valid))
-    if not usable.any():
-        return None
-    rows = jax.tree.map(lambda x: checks.as_float32(to_host(x)[usable]), held_out)
-    rows = Activations(rows.layers, method.output.canonical(rows.logits))
+    rows = jax.tree.map(lambda x: checks.as_float32(to_host(x)[used]), rows)
+    held_out = Activations(rows.layers, method.output.canonical(rows.logits))
     with jax.set_mesh(None):
-        return dict(method.learn(detector._state, rows, labels[usable])) or None
+        return dict(method.learn(detector._state, held_out, labels[used])) or None
 
 
 def calibrate_with_labels(
     detector: Detector,
-    held_out: Activations,
+    held_out: Rows,
     labels: np.ndarray,
     goal: dict[str, float],
     groups: int,
-    are_probabilities: np.ndarray,
+    are_probabilities: bool,
 ) -> Calibration:
     """Tunes on some rows, and sets whatever has a guarantee on the others."""
+
+    def judged(detector: Detector) -> tuple[Any, Any]:
+        found = path.answer(_judged, detector, held_out, are_probabilities)
+        return jax.tree.map(to_host, found)
+
     tuning = _tuning_rows(len(labels), goal, groups)
-    learned = _learn(detector, held_out, labels, tuning)
-    tuned = dataclasses.replace(detector, _state=replaced(detector._state, learned))
-    evaluation = evaluate(tuned, held_out)
-    logs = to_host(_class_scores(tuned, evaluation, held_out, are_probabilities))
-    found = jax.tree.map(to_host, evaluation)
+    found, logs = judged(detector)
+    if learned := _learn(detector, held_out, labels, tuning & found.valid):
+        state = replaced(detector._state, learned)
+        detector = dataclasses.replace(detector, _state=state)
+        found, logs = judged(detector)
 
     predicted = np.asarray(answers(detector, found))
     rows = ~tuning if learned else np.ones(len(labels), bool)
     besides = f" besides the {tuning.sum()} that tune the weights" * bool(learned)
+    kept = jax.tree.map(lambda x: x[rows], found)
     calibration = thresholds.for_groups(
-        tuned, _take(found, rows), (predicted != labels)[rows], goal, groups, besides
+        detector, kept, (predicted != labels)[rows], goal, groups, besides
     )
 
-    valid, labels = np.asarray(found.valid), labels.astype(np.int32)
-    errors = np.asarray(found.raw("errors"))
+    valid, labels = found.valid, labels.astype(np.int32)
+    errors = found.raw("errors")
     scaling = probabilities.fit(logs, predicted, errors, labels, valid)
     inverse = probabilities.fit_temperature(logs, labels, tuning & valid)
     true = probabilities.of_labels(logs, inverse, labels)
@@ -94,11 +93,9 @@ def calibrate_with_labels(
         conformal.ranked(true, group[~tuning] * (groups > 1), groups, _lowered_logs)
         for group in (predicted, labels)
     )
-    labelled = Labelled(are_probabilities, scaling, inverse, by_prediction, by_label)
+    softmax = np.array([are_probabilities])
+    labelled = ClassCalibration(softmax, scaling, inverse, by_prediction, by_label)
     return dataclasses.replace(calibration, learned=learned, labelled=labelled)
-
-
-_class_scores = jax.jit(class_scores)
 
 
 def _lowered_logs(logs: np.ndarray) -> np.ndarray:

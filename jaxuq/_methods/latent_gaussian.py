@@ -62,6 +62,7 @@ class LatentGaussian(ByClass):
     ridge: float = 1e-4
     covariance: Literal["full", "shared"] = "full"
 
+    needs_finite = False
     rereads = True
     bounded = True
     tunable = ("alpha", "beta")

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -66,6 +67,8 @@ class Method(abc.ABC):
         as `[n, 0]`; their `"order"`, which probabilities keep; their `"differences"`,
         which log-probabilities keep; or their `"values"`. Outputs that have lost this
         are refused.
+      needs_finite: Whether `evaluate` must get zeros for a row that is not finite. If
+        NaN can reach no other row and stall no loop, False saves a copy of each layer.
       rereads: Whether `fit_stream` makes more than one pass.
       tunable: Settings that the fit does not read, which `Detector.retune` may change.
     """
@@ -77,6 +80,7 @@ class Method(abc.ABC):
     needs_layers: ClassVar[bool] = True
     needs_labels: ClassVar[bool] = True
     needs_logits: ClassVar[LogitsNeed] = "order"
+    needs_finite: ClassVar[bool] = True
     rereads: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ()
 
@@ -212,6 +216,22 @@ def _as_scores(method: Method, found: PyTree, rows: int) -> Scores:
     )
 
 
+def _zeroed(x: Array, keep: Array) -> jax.Array:
+    return jnp.where(keep[:, None], x, 0)
+
+
+@jax.custom_jvp
+def _zeroed_for_gradients(x: Array, keep: Array) -> Array:
+    """`x` itself, but `_zeroed` where it is differentiated."""
+    return x
+
+
+_zeroed_for_gradients.defjvp(
+    lambda xs, tangents: (_zeroed(*xs), _zeroed(tangents[0], xs[1]))
+)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Every question shares one trace.
 def scores_of(method: Method, state: PyTree, activations: Activations) -> Scores:
     """`method.evaluate` with its defaults, for finite logits and any layers.
 
@@ -224,10 +244,11 @@ def scores_of(method: Method, state: PyTree, activations: Activations) -> Scores
         if method.layers is None or name in method.layers
     }
     valid = jnp.ones(activations.logits.shape[0], bool)
+    zeroed = _zeroed if method.needs_finite else _zeroed_for_gradients
     for name, x in layers.items():
         if method.needs_layers:
             in_range = jnp.square(x).sum(1) < LARGEST_NORM**2
-            layers[name] = jnp.where(in_range[:, None], x, 0)
+            layers[name] = zeroed(x, in_range)
         else:  # A sum is finite only if its terms are, and is quicker to test.
             in_range = jnp.isfinite(x.sum(1))
         valid &= in_range

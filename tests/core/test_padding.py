@@ -7,6 +7,7 @@ import pytest
 from support import blobs
 
 import jaxuq
+from jaxuq._core import padding
 
 ROWS, LABELS = blobs(5000, widths=(7,))
 
@@ -29,7 +30,7 @@ def test_sizes_up_to_5000_compile_few_programs(guard, caplog):
             np.testing.assert_allclose(found, expected[:size], 1e-4)
             jaxuq.accept(guard, rows)
             jaxuq.observe(monitor, rows)
-    assert 5 <= caplog.text.count("Compiling") <= 12
+    assert caplog.text.count("Compiling") == 4 * len(padding.SIZES)
 
 
 def test_rows_that_a_jitted_function_closes_over(guard):
@@ -52,3 +53,17 @@ def test_no_transfer_is_implicit(guard, size):
     jaxuq.score(guard, rows)
     with jax.transfer_guard("disallow"):
         assert jaxuq.score(guard, rows).shape == (size,)
+
+
+def test_rows_on_an_accelerator_are_cut_and_joined_as_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(padding, "rearrange", lambda change, tree: change(tree))
+    found = padding.in_chunks(jnp.negative, jnp.arange(70), most=32)
+    np.testing.assert_array_equal(found, -np.arange(70))
+
+
+def test_a_call_computes_only_what_it_returns(guard):
+    def program(use):
+        return jax.jit(use).lower(guard, ROWS[:32]).as_text()
+
+    assert "while" in program(jaxuq.p_value)  # The search among held-out scores.
+    assert "while" not in program(jaxuq.score)

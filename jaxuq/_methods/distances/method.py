@@ -152,7 +152,7 @@ class LatentDistances(ByClass):
         return self._fit(sample, stream.share)
 
     def fit(self, sample: Sample) -> State:
-        return self._fit(sample, tasks.share)
+        return self._fit(sample, tasks.distribute)
 
     def _fit(self, sample: Sample, share: layers.Share) -> State:
         counts = self._correct_counts(sample, self.rows)

@@ -1,0 +1,80 @@
+"""The path of a batch: `admit` it, `answer` a question about its rows, reshape that."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxuq._core import checks, padding, positions, sharding
+from jaxuq._core.types import Activations, Array
+from jaxuq._detector.detector import Detector, check_detector
+
+T = TypeVar("T")
+# A pure function of a detector, `Rows` and static settings, to arrays `[n, ...]`.
+Question = Callable[..., T]
+
+
+class Rows(NamedTuple):
+    """Checked activations, with one leading axis. Every field is cut and sharded."""
+
+    layers: Mapping[str, Array]  # [n, width], just those that the detector reads
+    logits: Array  # [n, columns]
+    mask: Array | None  # [n]
+
+
+def run(
+    question: Question[T],
+    detector: Detector,
+    activations: Activations,
+    *settings: Hashable,
+) -> T:
+    """`question(detector, rows, *settings)`, with the leading axes of `activations`."""
+    rows, shape = admit(detector, activations)
+    found = answer(question, detector, rows, *settings)
+    if len(shape) == 1:
+        return found
+    return padding.rearrange(lambda x: positions.unflattened(x, shape), found)
+
+
+def admit(
+    detector: Detector, activations: Activations, *, lone_row: bool = True
+) -> tuple[Rows, tuple[int, ...]]:
+    """The only check of the arguments. Gives the rows, and the axes that they had."""
+    check_detector(detector)
+    given = checks.conform(activations, detector._signature, lone_row=lone_row)
+    rows, shape = Rows(given.layers, given.logits, given.mask), given.logits.shape[:-1]
+    if len(shape) == 1:
+        return rows, shape
+    rows = sharding.split_by_rows(rows) if shape else rows
+    return padding.rearrange(lambda x: positions.flattened(x, shape), rows), shape
+
+
+def answer(question: Question[T], detector: Any, rows: Rows, *settings: Hashable) -> T:
+    """`question` as a compiled program, which computes only what it returns."""
+    program = functools.partial(_program, question, settings, detector)
+    return padding.in_chunks(program, rows)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _program(
+    question: Question[T], settings: tuple[Hashable, ...], detector: Any, rows: Rows
+) -> T:
+    def ask(detector: Any, rows: Rows) -> T:
+        layers, logits = jax.tree.map(jnp.float32, (rows.layers, rows.logits))
+        mask = None if rows.mask is None else rows.mask != 0
+        rows = rows._replace(layers=layers, logits=logits, mask=mask)
+        return question(detector, rows, *settings)
+
+    if rows.logits.shape[0] == 0:  # An empty array cannot be indexed, even unused.
+        blank = jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), rows)
+        return jax.tree.map(lambda x: x[:0], ask(detector, blank))
+    return sharding.on_each_device(ask, detector, rows)
+
+
+def like_output(x: jax.Array, activations: Activations) -> jax.Array:
+    """`x` with no last axis, if the model's one output was given with none."""
+    if activations.logits is None or x.shape != (*activations.logits.shape, 1):
+        return x
+    return padding.rearrange(lambda x: x[..., 0], x)
