@@ -1,4 +1,4 @@
-"""The default's conformal label sets against MAPIE's, on the pretrained problems.
+"""The default's conformal label sets against MAPIE's, on problems of many classes.
 
     pip install mapie
     python benchmarks/label_sets.py [--cifar100=SOURCE] [--out=results/compare]
@@ -90,9 +90,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results/compare"))
     flags = parser.parse_args()
     library = pretrained.Library(flags.out, flags.cifar100)
-    library.check(pretrained.PROBLEMS)
+    problems = {k: x for k, x in pretrained.PROBLEMS.items() if x.data != "sst2"}
+    library.check(problems)
     found = []
-    for name, problem in pretrained.PROBLEMS.items():
+    for name, problem in problems.items():
         for split in problem.splits:
             train, held_out, test, *_ = library.trial(name, split)
             assert held_out

@@ -44,6 +44,7 @@ from jaxuq._methods import (
     NearestNeighbors,
     NNGuide,
     Probe,
+    TrustScore,
     ViM,
 )
 from jaxuq._numerics.ramp import smoothstep
@@ -74,6 +75,7 @@ __all__ = [
     "NearestNeighbors",
     "Probe",
     "Reason",
+    "TrustScore",
     "Verdict",
     "ViM",
     "Votes",

@@ -25,6 +25,7 @@ METHODS = {
     "mahalanobis": jaxuq.Mahalanobis(normalize=True),
     "relative": jaxuq.Mahalanobis(relative=True),
     "knn": jaxuq.NearestNeighbors(5, rows=300),
+    "trust": jaxuq.TrustScore(rows=300),
     "vim": jaxuq.ViM(),
     "nnguide": jaxuq.NNGuide(rows=300),
     "fdbd": jaxuq.FDBD(),

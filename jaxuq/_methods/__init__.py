@@ -14,6 +14,7 @@ from jaxuq._methods.peers.mahalanobis import Mahalanobis
 from jaxuq._methods.peers.nearest_neighbors import NearestNeighbors
 from jaxuq._methods.peers.nnguide import NNGuide
 from jaxuq._methods.peers.sirc import SIRC
+from jaxuq._methods.peers.trust import TrustScore
 from jaxuq._methods.peers.vim import ViM
 from jaxuq._methods.probe import Probe
 from jaxuq._methods.protocol import Method
@@ -40,5 +41,6 @@ __all__ = [
     "NNGuide",
     "NearestNeighbors",
     "Probe",
+    "TrustScore",
     "ViM",
 ]

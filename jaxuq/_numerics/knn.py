@@ -30,10 +30,11 @@ class Bank(NamedTuple):
     halves: Array  # [size], half of each squared length; very large for padding
 
 
-def bank(points: Array, k: int) -> Bank:
-    """`points`, of which there are at least `k`, ready to be searched."""
+def bank(points: Array, k: int, size: int = 0) -> Bank:
+    """`points`, at least `k` of them, ready to be searched. Padding fills `size`."""
     count, width = points.shape
-    rows = np.zeros((_FOLDS * max(k, -(-count // _FOLDS)), width), np.float32)
+    columns = max(k, -(-max(count, size) // _FOLDS))
+    rows = np.zeros((_FOLDS * columns, width), np.float32)
     rows[:count] = points
     mean = rows[:count].mean(0)
     rows[:count] -= mean

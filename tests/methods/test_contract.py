@@ -17,6 +17,7 @@ TRAIN, LABELS = blobs(4200)
 TEST, _ = blobs(seed=1)
 # By their definitions: rows of unit length, ViM's origin and scale, NNGuide's product
 # of energies, and fDBD's division by the distance to the mean, which blends are near.
+# A unit that wakes draws the trust score's ratio towards 1, from below too.
 EXEMPT = {
     "feature_offset": [
         "distances",
@@ -30,6 +31,7 @@ EXEMPT = {
     ],
     "output_units": ["vim", "nnguide"],
     "ranking": ["fdbd"],
+    "dead_units": ["trust"],
 }
 
 
@@ -134,6 +136,8 @@ def test_a_dead_unit_that_wakes_gains_no_trust(method):
     assert np.isfinite(after).all()
     if not jax.tree.leaves(detector) or getattr(method, "relative", False):
         np.testing.assert_array_equal(after, before)
+    elif isinstance(method, jaxuq.TrustScore):
+        assert (after < before)[TEST.logits.argmax(1) == blobs(seed=1)[1]].all()
     else:
         assert (after < before).all()
 

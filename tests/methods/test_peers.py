@@ -67,6 +67,22 @@ def test_nearest_neighbors(k, normalize, rows, far):
     np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("k", "rare"), [(1, 1), (2, 40)])
+def test_trust_score_with_classes_of_unlike_sizes(k, rare):
+    kept = np.flatnonzero((LABELS != 1) | (np.cumsum(LABELS == 1) <= rare))
+    train, labels, predicted = TRAIN[kept], LABELS[kept], TEST.logits.argmax(1)
+    distances = np.stack(
+        [np.sort(cdist(features(TEST), features(train)[labels == c])) for c in (0, 2)]
+    )[..., k - 1]
+    middle = np.sort(cdist(features(TEST), features(train)[labels == 1]))[:, k - 1]
+    distances = np.insert(distances, 1, middle if rare > 1 else np.inf, axis=0).T
+    own = np.eye(3, dtype=bool)[predicted]
+    expected = np.where(own, np.inf, distances).min(1) / distances[own]
+    found = scores(jaxuq.TrustScore(k, rare_classes="reject"), train, TEST, labels)
+    assert (expected == 0).any() == (rare == 1)
+    np.testing.assert_allclose(np.exp(found), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize("dimensions", [None, 3])
 def test_vim_recovers_the_output_layer(dimensions):
     random = np.random.default_rng(0)
@@ -190,6 +206,7 @@ def test_layers_add_up():
     ("method", "rows", "message"),
     [
         (jaxuq.NearestNeighbors(), TRAIN[:49], "k=50 needs as many.*49"),
+        (jaxuq.TrustScore(50), TRAIN[:99], "k=50 needs two or more classes"),
         (jaxuq.NNGuide(), TRAIN[:9], "k=10 needs as many.*9"),
         (jaxuq.NNGuide(), jax.tree.map(lambda x: x - 100, TRAIN), "Add one constant"),
         (jaxuq.ViM(), TRAIN[:4], "no residual. Lower `dimensions`"),
@@ -214,6 +231,7 @@ def test_fits_that_cannot_work(method, rows, message):
         (jaxuq.Mahalanobis, {"ridge": np.nan}),
         (jaxuq.Mahalanobis, {"relative": "no"}),
         (jaxuq.NNGuide, {"rows": 9}),
+        (jaxuq.TrustScore, {"k": 0}),
         (jaxuq.GEN, {"gamma": 0}),
         (jaxuq.GEN, {"top": 0}),
         (jaxuq.SIRC, {"dimensions": 0}),

@@ -1,7 +1,8 @@
-"""`jaxuq compare`: every detector on ten problems, or on a user's activations."""
+"""`jaxuq compare`: every detector on twelve problems, or on a user's activations."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -11,9 +12,20 @@ from jaxuq._cli import options
 from jaxuq._cli.studies import study_flags
 from jaxuq._core.types import InputError
 from jaxuq._io.files import expanded
-from jaxuq._studies.compare import leads, own, pretrained, problems, ranking, study
+from jaxuq._studies.compare import (
+    leads,
+    own,
+    pretrained,
+    problems,
+    questions,
+    resume,
+    study,
+)
+from jaxuq._studies.compare.experiment import Experiment
+from jaxuq._studies.compare.trial import Trial
+from jaxuq._studies.data.datasets import Dataset, digest
 from jaxuq._studies.holdout import detectors
-from jaxuq._studies.models import backbone, minilm
+from jaxuq._studies.models import backbone, distilbert, minilm
 from jaxuq._studies.reporting import results
 
 ARGUMENTS = ""
@@ -22,17 +34,34 @@ _GROUPS = {
     "pretrained": [*pretrained.PROBLEMS],
     "all": [*problems.PROBLEMS, *pretrained.PROBLEMS],
 }
+_QUESTIONS = (*questions.NAMES, "rates")
+_SOURCES = {  # The flags that say where each kind of data and its model are.
+    "mnist": ["dataset"],
+    "fashion": ["fashion"],
+    "features": ["fashion", "resnet18"],
+    "cifar100": ["cifar100", "resnet18"],
+    "sst2": ["sst2", "distilbert", "minilm"],
+}
 _BENCHMARK = {
     "problems": (
         ",".join(problems.PROBLEMS),
-        f"Any of {', '.join(_GROUPS['all'])}; pretrained (the last five); or all.",
+        f"Any of {', '.join(_GROUPS['all'])}; pretrained (the last seven); or all.",
+    ),
+    "questions": (
+        ",".join(_QUESTIONS),
+        "What to measure. rates is for the first five.",
     ),
     "holdout": ("each", "Labels to hold out one at a time, such as 3,7, or each."),
     "dataset": ("mnist", "The data of 4x256, 2x1024 and cnn."),
     "fashion": (problems.FASHION, "The data of fashion and resnet18."),
     "cifar100": ("tfds:cifar100", "The data of cifar: tfds:NAME, an .npz or a folder."),
+    "sst2": (None, "The data of sst2 and sst2_100: a CSV of text and label."),
     "resnet18": (backbone.NAME, "A name on the hub, a folder, or a file of weights."),
     "minilm": (minilm.NAME, "A name on the hub, or a folder."),
+    "distilbert": (
+        distilbert.NAME,
+        "A name on the hub, a folder, or a file of weights.",
+    ),
 }
 _FILES = {
     "train": (None, "Your own activations, in place of --problems: training rows."),
@@ -55,80 +84,113 @@ def define(values: flags.FlagValues) -> None:
     study_flags.define_development(values)
 
 
-def _own(values: flags.FlagValues, methods: Sequence[str], out: Path) -> pd.DataFrame:
+def _of(name: str, split: int, out: Path, trial: Trial) -> Experiment:
+    return Experiment(
+        name, split, out, resume.fingerprint(trial.digest()), lambda: trial
+    )
+
+
+def _own(values: flags.FlagValues, out: Path) -> Experiment:
     if not (values.train and values.test):
         raise InputError("Your own activations need both --train=FILE and --test=FILE.")
     for name in (*_BENCHMARK, "captured", "development"):
         if values[name].present:
             raise InputError(f"--{name} does not apply to your own files. Drop it.")
     files = {name: expanded(path) for name in _FILES if (path := values[name].value)}
-    trial = own.read(**files, layers=values.layers, last=values.last)
-    say, found = options.progress(), []
-    for method in methods:
-        try:
-            found.append(ranking.run("own", 0, trial, [method], out))
-        except InputError as error:
-            warnings.warn(f"{method} is left out. {error}", stacklevel=1)
-        else:
-            say(f"{method} done")
-    if not found:
-        raise InputError("No method can read these rows, for the reasons above.")
-    return pd.concat(found, ignore_index=True)
+    return _of("own", 0, out, own.read(**files, layers=values.layers, last=values.last))
 
 
 def _experiments(
-    values: flags.FlagValues, methods: Sequence[str], out: Path
-) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each experiment's rows, and the file they go to. Data are checked before work."""
+    values: flags.FlagValues, out: Path, left_out: list[str]
+) -> Iterator[tuple[Experiment, Dataset | None]]:
+    """Data are checked before any work. Only what was not asked for is `left_out`."""
     say = options.progress()
     chosen = options.choices("problems", values.problems, [*_GROUPS["all"], *_GROUPS])
     names = dict.fromkeys(name for x in chosen for name in _GROUPS.get(x, [x]))
-    small = {k: problems.PROBLEMS[k].data for k in names if k in problems.PROBLEMS}
-    large = {k: pretrained.PROBLEMS[k] for k in names if k in pretrained.PROBLEMS}
-    if values["holdout"].present and not small:
+    if values["holdout"].present and not names.keys() & problems.PROBLEMS.keys():
         raise InputError("The pretrained problems have fixed splits. Drop --holdout.")
     images = problems.Library(values.dataset, values.fashion, values.resnet18, out)
-    models = pretrained.Library(out, values.cifar100, values.minilm, values.resnet18)
-    images.check(small.values())
+    sources = {x: values[x].value for x in ("minilm", "resnet18", "sst2", "distilbert")}
+    models = pretrained.Library(out, values.cifar100, **sources)
+    load = functools.cache(
+        functools.partial(images.load, developing=values.development)
+    )
     say("reading the data, and running any backbone once")
-    models.check(large)
-    datasets = {kind: images.load(kind) for kind in dict.fromkeys(small.values())}
-    if values.development:
-        datasets = {kind: problems.development(x) for kind, x in datasets.items()}
+    cells: list[tuple[str, int]] = []
+    for name in names:
+        data = {**problems.PROBLEMS, **pretrained.PROBLEMS}[name].data
+        try:
+            if name in pretrained.PROBLEMS:
+                models.check([name])
+            else:
+                images.check([data])
+                load(data)
+        except InputError as error:
+            given = any(values[x].present for x in _SOURCES.get(data, ["minilm"]))
+            if given or (values["problems"].present and name in chosen):
+                raise
+            left_out.append(f"{name} is left out. {error}")
+            say(left_out[-1])
+            continue
+        if name in pretrained.PROBLEMS:
+            cells += [(name, split) for split in pretrained.PROBLEMS[name].splits]
+        else:
+            sets = study_flags.held_out(values.holdout, load(data))
+            cells += [(name, label) for labels in sets for label in labels]
 
-    cells = [
-        (name, datasets[kind], label)
-        for name, kind in small.items()
-        for labels in study_flags.held_out(values.holdout, datasets[kind])
-        for label in labels
-    ]
-    splits = [(name, split) for name, x in large.items() for split in x.splits]
-    total = len(cells) + len(splits)
-    for done, (name, dataset, label) in enumerate(cells, 1):
-        yield "compare", study.run(name, dataset, label, methods, out, values.captured)
-        say(f"{name} without {label}: {done} of {total} done")
-    for done, (name, split) in enumerate(splits, len(cells) + 1):
-        trial = models.trial(name, split, developing=values.development)
-        yield "pretrained", ranking.run(name, split, trial, methods, out)
-        say(f"{name}, split {split}: {done} of {total} done")
+    def small(name: str, label: int) -> Trial:
+        data = problems.PROBLEMS[name].data
+        junk = images.junk(data, values.development)
+        return problems.trial(name, load(data), label, out, values.captured, junk)
+
+    for done, (name, split) in enumerate(cells, 1):
+        if problem := problems.PROBLEMS.get(name):
+            dataset, build = load(problem.data), functools.partial(small, name, split)
+            key = resume.fingerprint(digest(dataset), problem.recipe, values.captured)
+            yield Experiment(name, split, out, key, build), dataset
+        else:
+            trial = models.trial(name, split, developing=values.development)
+            yield _of(name, split, out, trial), None
+        say(f"{name}, split {split}: {done} of {len(cells)} done")
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
     say, out = options.progress(), expanded(values.out)
     methods = options.choices("methods", values.methods, detectors.NAMES)
+    asked = options.choices("questions", values.questions, _QUESTIONS)
     results.check_writable(out)
-    found: dict[str, list[pd.DataFrame]] = {}
+    found: dict[str, list[resume.Row]] = {"own": [], "compare": [], "benchmark": []}
+    left_out: list[str] = []
     if any(values[name].present for name in (*_FILES, "last", "layers")):
-        found["own"] = [_own(values, methods, out)]
+        experiment = _own(values, out)
+        for method in methods:
+            found["own"] += questions.rows("auroc", method, experiment)
+            say(f"{method} done")
     else:
-        for name, rows in _experiments(values, methods, out):
-            found.setdefault(name, []).append(rows)
-    texts = []
+        for experiment, dataset in _experiments(values, out, left_out):
+            for method, question in itertools.product(methods, asked):
+                if question != "rates":
+                    found["benchmark"] += questions.rows(question, method, experiment)
+                elif dataset:
+                    rates = study.rows(method, experiment, dataset, values.captured)
+                    found["compare"] += rates
+    found["pretrained"] = [
+        row
+        for row in found["benchmark"]
+        if row["problem"] in pretrained.PROBLEMS and row["question"] == "auroc"
+    ]
+    frames = {name: pd.DataFrame(rows) for name, rows in found.items() if rows}
+    if not frames:
+        raise InputError(
+            "No method can read these rows, for the reasons above, or none of "
+            "--methods is asked these --questions on these problems."
+        )
+    texts = {}
     with results.publish(out, say) as scratch:
-        for name, parts in found.items():
-            rows = pd.concat(parts, ignore_index=True)
-            texts.append(study.text(rows) if name == "compare" else leads.text(rows))
+        for name, rows in frames.items():
+            texts[name] = study.text(rows) if name == "compare" else leads.text(rows)
             results.write_rows(rows, scratch / f"{name}.csv")
-            (scratch / f"{name}.md").write_text(texts[-1], encoding="utf-8")
-    written = ", ".join(f"{name}.csv and {name}.md" for name in found)
-    print("", *texts, f"Wrote {written} in {out}", sep="\n")
+            (scratch / f"{name}.md").write_text(texts[name], encoding="utf-8")
+    texts.pop("pretrained", None)  # The benchmark's tables hold the same figures.
+    written = ", ".join(f"{name}.csv and {name}.md" for name in frames)
+    print("", *texts.values(), *left_out, f"Wrote {written} in {out}", sep="\n")

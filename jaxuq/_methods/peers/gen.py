@@ -35,6 +35,7 @@ class GEN(Method):
 
     needs_layers = False
     needs_logits = "differences"
+    tunable = ("gamma", "top")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -53,8 +53,9 @@ def _discriminants(gaussians: Gaussians, counts: np.ndarray) -> Discriminants:
 class Mahalanobis(ByClass):
     """Minus the squared Mahalanobis distance to the nearest class, summed over layers.
 
-    It is fitted to every training row under its true label, in one pass. As published,
-    it reads the last hidden layer alone: pass `layers=["logits:input"]`.
+    It is fitted to every training row under its true label, in one pass. Lee et al.
+    measure it in several layers, which they weight with the help of outliers, and they
+    also perturb the input. For the last layer alone, pass `layers=["logits:input"]`.
 
     Attributes:
       relative: Subtract the squared distance under one Gaussian for all rows.
@@ -77,6 +78,7 @@ class Mahalanobis(ByClass):
     ridge: float = 1e-4
 
     _counted = "rows"
+    tunable = ("relative",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

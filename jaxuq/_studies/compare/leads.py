@@ -1,36 +1,38 @@
-"""Tables of AUROCs, and of the default's lead over the best of its peers."""
+"""Tables of AUROCs, of the default's lead over its peers, and of junk let through."""
 
 import pandas as pd
 
-from jaxuq._studies.compare.ranking import QUESTIONS, TEMPERED, UNLABELLED
+from jaxuq._studies.compare import resume
+from jaxuq._studies.compare.ranking import QUESTIONS, UNLABELLED
+from jaxuq._studies.holdout.detectors import OURS
 from jaxuq._studies.reporting import tables
 
-ESTABLISHED = (
-    "softmax",
-    TEMPERED,
-    "energy",
-    "mahalanobis",
-    "mahalanobis_relative",
-    "mahalanobis_normalized",
-    "knn1",
-    "knn",
-    "vim",
-)
-RECENT = ("mahalanobis_relative_normalized", "nnguide", "fdbd", "gen", "sirc")
+_JUNK = {
+    "Accepted": ("default", "accepted"),
+    "`NOVEL`": ("default", "novel"),
+    "`p_correct`": ("default", "p_correct"),
+    "Above chance": ("default", "excess"),
+    "Sets of one class": ("default", "one_class"),
+    "neighbors: accepted": ("neighbors", "accepted"),
+    "softmax: accepted": ("softmax", "accepted"),
+    "softmax: above chance": ("softmax", "excess"),
+}
 
 
-def means(rows: pd.DataFrame, column: str) -> pd.DataFrame:
+def means(rows: pd.DataFrame, column: str, by: str = "method") -> pd.DataFrame:
     """A method in each row and a problem in each column, as means over the splits."""
-    found = rows.pivot_table(column, "method", "problem", sort=False)
+    found = rows.pivot_table(column, by, "problem", sort=False)
     return found.reindex(columns=rows["problem"].unique())
 
 
-def lead(
-    rows: pd.DataFrame, question: str, method: str, peers: tuple[str, ...]
-) -> pd.Series:
-    """For each problem, the points of AUROC by which `method` is above all `peers`."""
-    aurocs = 100 * means(rows, question)
-    return aurocs.loc[method] - aurocs.reindex(peers).max()
+def peers(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[~rows["method"].map(resume.method_of).isin(OURS)]
+
+
+def lead(rows: pd.DataFrame, question: str, method: str) -> pd.Series:
+    """For each problem, the points of AUROC by which `method` is above every peer."""
+    ours = means(rows, question).loc[method]
+    return 100 * (ours - means(peers(rows), question).max()).reindex(ours.index)
 
 
 def _aurocs(rows: pd.DataFrame, question: str) -> str:
@@ -41,21 +43,40 @@ def _aurocs(rows: pd.DataFrame, question: str) -> str:
     return tables.markdown([f"AUROC, {question}", *cells], [*cells.itertuples()])
 
 
-def _leads(rows: pd.DataFrame) -> str:
-    contests = [
-        ("default", "established", ESTABLISHED, QUESTIONS),
-        ("default", "recent", RECENT, QUESTIONS),
-        (UNLABELLED, "established", ESTABLISHED, QUESTIONS),
-        (UNLABELLED, "softmax", ("softmax",), ("errors",)),
-    ]
-    body = [
-        [method, name, question, *(f"{x:+.2f}" for x in (*found, found.mean()))]
-        for method, name, peers, questions in contests
-        for question in questions
-        for found in [lead(rows, question, method, peers)]
-    ]
-    header = ["Lead of", "Over", "Question", *rows["problem"].unique(), "Mean"]
-    return tables.markdown(header, body)
+def _leads(title: str, found: dict[str, pd.Series]) -> str:
+    leads = pd.DataFrame(found).T
+    cells = leads.assign(Mean=leads.mean(axis=1), Worst=leads.min(axis=1))
+    cells = cells.map("{:+.2f}".format).mask(cells.isna(), "-")
+    return tables.markdown([title, *cells], [*cells.itertuples()])
+
+
+def _few_rows(rows: pd.DataFrame) -> list[str]:
+    rows = rows.assign(
+        lead=100 * (rows["errors"] - rows["softmax_errors"]),
+        method=rows["method"] + ", " + rows["case"],
+    )
+    found = {str(name): x for name, x in means(rows, "lead").iterrows()}
+    return [_leads("Lead over the softmax at errors", found)]
+
+
+def _junk(rows: pd.DataFrame) -> list[str]:
+    """In percent. The worst is that of one problem and kind, over its splits."""
+    rows = rows.assign(excess=rows.get("p_correct", float("nan")) - rows["chance"])
+    found, columns = [], {}
+    for title, (method, column) in _JUNK.items():
+        if (own := rows[rows["method"] == method]).empty:
+            continue
+        shares = 100 * means(own, column, "case")
+        if title == "Accepted":
+            cells = shares.map(tables.number, digits=1)
+            header = ["Junk that the default accepts", *cells]
+            found.append(tables.markdown(header, [*cells.itertuples()]))
+        worst = pd.Series.min if column == "novel" else pd.Series.max
+        kinds = [*shares.iterrows(), ("all", pd.Series(shares.to_numpy().ravel()))]
+        columns[title] = {k: f"{x.mean():.1f} ({worst(x):.1f})" for k, x in kinds}
+    cells = pd.DataFrame(columns).fillna("-")
+    header = ["Junk: mean (worst)", *cells]
+    return [tables.markdown(header, [*cells.itertuples()]), *found]
 
 
 def _calibration(rows: pd.DataFrame) -> str:
@@ -68,14 +89,23 @@ def _calibration(rows: pd.DataFrame) -> str:
     return tables.markdown(header, [*cells.itertuples()])
 
 
-def text(rows: pd.DataFrame) -> str:
-    """Every table that the rows are enough for."""
-    found = [_aurocs(rows, x) for x in QUESTIONS if rows[x].notna().any()]
-    complete = rows[list(QUESTIONS)].notna().all(axis=None)
-    if complete and {"default", *ESTABLISHED, *RECENT} <= set(rows["method"]):
-        found.insert(0, _leads(rows))
+def _ranking(rows: pd.DataFrame) -> list[str]:
+    asked = [x for x in QUESTIONS if rows[x].notna().any()]
+    ours = [x for x in ("default", UNLABELLED) if x in rows["method"].to_numpy()]
+    found = [_aurocs(rows, x) for x in asked]
+    if ours and len(peers(rows)):
+        leads = {f"{m}, {x}": lead(rows, x, m) for m in ours for x in asked}
+        found.insert(0, _leads("Lead over the best peer", leads))
     if "calibration_error" in rows:
         found.append(_calibration(rows))
+    return found
+
+
+def text(rows: pd.DataFrame) -> str:
+    """Every table that the rows are enough for."""
+    makers = {"auroc": _ranking, "junk": _junk, "few_rows": _few_rows}
+    asked = [x for x in makers if (rows["question"] == x).any()]
+    found = (table for x in asked for table in makers[x](rows[rows["question"] == x]))
     return "\n\n".join(found) + "\n"
 
 

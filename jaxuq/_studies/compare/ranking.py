@@ -1,10 +1,9 @@
 """How each detector ranks wrong answers, novel rows and both, as AUROCs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-import pandas as pd
 import scipy.optimize
 from scipy.special import log_softmax, logsumexp
 
@@ -13,12 +12,14 @@ from jaxuq._core.outputs import CLASSES
 from jaxuq._core.types import Array
 from jaxuq._detector.scoring import Detect
 from jaxuq._studies.compare import resume
-from jaxuq._studies.compare.trial import Rows, Trial
-from jaxuq._studies.holdout import detectors
+from jaxuq._studies.compare.experiment import KEEP, Experiment
+from jaxuq._studies.compare.trial import Rows
 
 QUESTIONS: tuple[Detect, ...] = ("errors", "novelty", "both")
 TEMPERED = "softmax (temperature)"
 UNLABELLED = "default (no labels)"
+TOPS = (100, 2, 5, 10, 20, 50, 1000)  # For GEN, whose default is the first.
+_FEW_ROWS = (5, 20)
 _DRAWS = 200
 
 
@@ -57,56 +58,92 @@ def _calibration(p_correct: Array, test: Rows) -> resume.Row:
     }
 
 
-def _default(trial: Trial) -> Iterator[resume.Row]:
-    rows = trial.test.activations
-
-    def of(detector: jaxuq.Detector) -> resume.Row:
-        return aurocs(
-            lambda question: jaxuq.score(detector, rows, raw=True, detect=question),
-            trial.test,
-        )
-
-    detector = detectors.fitted("default", *trial.train, trial.last)
-    if trial.held_out:
-        spare, labels = trial.held_out
-        taught = jaxuq.calibrate(detector, spare, keep=0.95, labels=labels)
-        p_correct = jaxuq.assess(taught, rows).p_correct
-        yield {
-            "method": "default",
-            **of(taught),
-            **_calibration(p_correct, trial.test),
-        }
-    yield {"method": UNLABELLED, **of(detector)}
+def _ranks(detector: jaxuq.Detector, rows: Rows) -> resume.Row:
+    """Only the default has a score for each question. Any other is computed once."""
+    score = functools.partial(jaxuq.score, detector, rows.activations, raw=True)
+    if isinstance(detector.method, jaxuq.LatentDistances):
+        return aurocs(lambda question: score(detect=question), rows)
+    raw = score()
+    return aurocs(lambda _: raw, rows)
 
 
-def measure(method: str, trial: Trial) -> Iterator[resume.Row]:
-    """The rows of `method`. Only the default has a score for each question."""
-    if method == "default":
-        yield from _default(trial)
-        return
-    detector = detectors.fitted(method, *trial.train, trial.last)
-    raw = jaxuq.score(detector, trial.test.activations, raw=True)
-    yield {"method": method, **aurocs(lambda _: raw, trial.test)}
-    if method == "softmax" and trial.held_out:
-        log_p = np.sort(tempered(trial.test.activations.logits, trial.held_out))
+def _best(found: Iterable[jaxuq.Detector], held_out: Rows | None) -> jaxuq.Detector:
+    """The best at the held-out rows' errors, or the first if there are none."""
+    if not held_out:
+        return next(iter(found))
+    return max(found, key=lambda detector: _ranks(detector, held_out)["errors"])
+
+
+def _mahalanobis(method: str, experiment: Experiment) -> Iterator[resume.Row]:
+    """One fit serves the plain and the relative score, on one layer and on all."""
+    trial = experiment.trial()
+    detector = experiment.fitted(method.replace("_relative", ""), layers=None)
+    detector = detector.retune(relative="_relative" in method)
+    parts = jaxuq.explain(detector, trial.test.activations, raw=True)
+    predicted = CLASSES.predict(trial.test.activations.logits)
+    rejected = np.isin(predicted, detector.method.rejected_classes(detector._state))
+
+    def row(name: str, layers: Iterable[str]) -> resume.Row:
+        raw = np.where(rejected, -np.inf, sum(parts[x] for x in layers))
+        return {"method": name, **aurocs(lambda _: raw, trial.test)}
+
+    yield row(method, [trial.last])
+    yield row(f"{method} (all layers)", parts)
+
+
+def measure(method: str, experiment: Experiment) -> Iterator[resume.Row]:
+    """The rows of `method`. A peer is given the layers and settings that suit it."""
+    train, held_out, test, last, _ = experiment.trial()
+    if method.startswith("mahalanobis"):
+        yield from _mahalanobis(method, experiment)
+    elif method == "trust":
+        layers = dict.fromkeys([last, *train.activations.layers])
+        best = _best((experiment.fitted(method, layers=x) for x in layers), held_out)
+        yield {"method": method, "case": min(best.layers), **_ranks(best, test)}
+    elif method == "gen":
+        classes = CLASSES.width(test.activations.logits.shape[1])
+        tops = dict.fromkeys(min(top, classes) for top in TOPS)
+        tried = [experiment.fitted(method).retune(top=top) for top in tops]
+        found = {detector.method: _ranks(detector, test) for detector in tried}
+        # Held-out rows cannot tell what suits novel ones, so there the best counts.
+        row = {x: max(ranks[x] for ranks in found.values()) for x in QUESTIONS}
+        errors = found[_best(tried, held_out).method]["errors"]
+        yield {"method": method, **row, "errors": errors}
+    else:
+        if method == "default" and held_out:
+            taught = experiment.calibrated(method)
+            p_correct = jaxuq.assess(taught, test.activations).p_correct
+            row = _ranks(taught, test) | _calibration(p_correct, test)
+            yield {"method": method, **row}
+        name = UNLABELLED if method == "default" else method
+        yield {"method": name, **_ranks(experiment.fitted(method), test)}
+    if method == "softmax" and held_out:
+        log_p = np.sort(tempered(test.activations.logits, held_out))
         odds = log_p[:, -1] - logsumexp(log_p[:, :-1], axis=1)
         yield {
             "method": TEMPERED,
-            **aurocs(lambda _: odds, trial.test),
-            **_calibration(np.exp(log_p[:, -1]), trial.test),
+            **aurocs(lambda _: odds, test),
+            **_calibration(np.exp(log_p[:, -1]), test),
         }
 
 
-def run(
-    name: str, split: int, trial: Trial, methods: Sequence[str], out: Path
-) -> pd.DataFrame:
-    """The rows of `methods` on one trial, which are kept under `out`."""
-    accuracy = trial.test.correct[trial.test.known].mean()
+def few_rows(method: str, experiment: Experiment) -> Iterator[resume.Row]:
+    """How the default ranks errors, if fitted on a few random rows of each class."""
+    train, held_out, test, *_ = experiment.trial()
+    assert held_out
+    known = test.take(test.known)
 
-    def rows(method: str) -> Iterator[resume.Row]:
-        for row in measure(method, trial):
-            yield {"problem": name, "split": split, "accuracy": accuracy, **row}
+    def errors(detector: jaxuq.Detector) -> float:
+        raw = jaxuq.score(detector, known.activations, raw=True, detect="errors")
+        return float(aurocs(lambda _: raw, known)["errors"])
 
-    fingerprint = resume.fingerprint(trial.digest())
-    path = out / "compared" / f"{name}_{split}_{fingerprint}.json"
-    return resume.rows(path, methods, rows)
+    softmax = errors(experiment.fitted("softmax"))
+    order = np.random.default_rng(0).permutation(len(train.labels))
+    by_class = [order[train.labels[order] == k] for k in np.unique(train.labels)]
+    for count in _FEW_ROWS:
+        plain = jaxuq.fit(*train.take(np.concatenate([x[:count] for x in by_class])))
+        spare, labels = held_out
+        taught = jaxuq.calibrate(plain, spare, keep=KEEP, labels=labels)
+        for name, detector in ((method, taught), (UNLABELLED, plain)):
+            row = {"method": name, "case": f"{count} rows a class"}
+            yield row | {"errors": errors(detector), "softmax_errors": softmax}

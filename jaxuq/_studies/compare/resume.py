@@ -1,13 +1,12 @@
 """An experiment's rows, kept by method so that a later run computes only new ones."""
 
+import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-
-import pandas as pd
 
 from jaxuq._core.types import InputError
 from jaxuq._io.files import atomic
@@ -21,6 +20,15 @@ Row = dict[str, Any]
 def fingerprint(*inputs: object) -> str:
     """Of what decides an experiment's rows, and of the software's versions."""
     return hashlib.sha256(repr((*inputs, versions())).encode()).hexdigest()[:12]
+
+
+@functools.cache
+def code_digest() -> str:
+    """Of the code that fits and scores, which can change where no setting does."""
+    package = Path(__file__).parents[2]
+    parts = "_core", "_numerics", "_data", "_methods", "_detector"
+    files = sorted(path for part in parts for path in (package / part).rglob("*.py"))
+    return fingerprint(*map(Path.read_bytes, files))
 
 
 def method_of(label: str) -> str:
@@ -43,17 +51,19 @@ def _read(path: Path) -> tuple[dict[str, list[Row]], dict[str, str]]:
 
 
 def rows(
-    path: Path, methods: Sequence[str], measure: Callable[[str], Iterable[Row]]
-) -> pd.DataFrame:
-    """The rows of `methods`. Any that `path` lacks are measured and added to it."""
+    path: Path, method: str, measure: Callable[[], Iterable[Row]], version: str = ""
+) -> list[Row]:
+    """The rows of `method`, which are measured and added to `path` if it lacks them.
+
+    Stored ones must have the same settings and `version`, and ours the same code.
+    """
     found, settings = _read(path) if path.exists() else ({}, {})
-    for method in methods:
-        now = repr(detectors.by_name("")[method])
-        if method in found and settings.get(method, now) == now:
-            continue
-        found[method], settings[method] = list(measure(method)), now
+    code = code_digest() if method in detectors.OURS else ""
+    now = f"{detectors.by_name('')[method]!r}{version}{code}"
+    if method not in found or settings.get(method, now) != now:
+        found[method], settings[method] = list(measure()), now
         every = [row for some in found.values() for row in some]
         with atomic(path) as scratch:
             content = {"versions": versions(), "settings": settings, "rows": every}
             results.write_json(content, scratch)
-    return pd.DataFrame([row for method in methods for row in found[method]])
+    return found[method]

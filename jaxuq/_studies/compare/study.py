@@ -1,9 +1,8 @@
-"""Every detector on one network, at one share of right answers kept."""
+"""The paper's question: what is rejected at one share of right answers kept."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 
 import jaxuq
 from jaxuq._studies.compare import problems, resume
+from jaxuq._studies.compare.experiment import Experiment
 from jaxuq._studies.compare.trial import Trial
 from jaxuq._studies.data.datasets import Dataset, digest
 from jaxuq._studies.holdout import detectors
@@ -52,10 +52,11 @@ def _ablations(
         )
 
 
-def _scores(method: str, trial: Trial) -> Iterator[tuple[str, jax.Array]]:
+def _scores(
+    method: str, detector: jaxuq.Detector, trial: Trial
+) -> Iterator[tuple[str, jax.Array]]:
     """The test rows' scores, for each variant of `method` that has a row."""
     score = functools.partial(jaxuq.score, activations=trial.test.activations, raw=True)
-    detector = detectors.fitted(method, *trial.train, trial.last)
     if method == "latent":
         for alpha, beta in ((2, 10), (3, 50)):
             tuned = detector.retune(alpha=alpha, beta=beta)
@@ -72,15 +73,16 @@ def _scores(method: str, trial: Trial) -> Iterator[tuple[str, jax.Array]]:
         yield f"{_ABLATED}one patch a class", score(jaxuq.fit(*trial.train, flat))
 
 
-def measure(method: str, trial: Trial) -> Iterator[resume.Row]:
+def measure(method: str, experiment: Experiment) -> Iterator[resume.Row]:
     """The rates at `TP` and the AUROCs, for each variant of `method`.
 
     No detector is calibrated, so the held-out rows are tested too.
     """
+    trial = experiment.trial()
     every = jax.tree.map(lambda *x: np.concatenate(x), trial.held_out, trial.test)
     trial = trial._replace(test=every)
     correct, known = trial.test.correct, trial.test.known
-    for name, scores in _scores(method, trial):
+    for name, scores in _scores(method, experiment.fitted(method), trial):
         raw = np.asarray(scores)
         right, wrong = raw[correct], raw[~correct & known]
         erred = len(right) and len(wrong)
@@ -94,29 +96,18 @@ def measure(method: str, trial: Trial) -> Iterator[resume.Row]:
         }
 
 
-def fingerprint(name: str, dataset: Dataset) -> str:
-    """Of the data, settings and versions that decide an experiment's rows."""
-    settings = {method: detectors.by_name("")[method] for method in _IN_FILE_NAMES}
-    return resume.fingerprint(digest(dataset), problems.PROBLEMS[name].recipe, settings)
-
-
-def run(
-    name: str,
-    dataset: Dataset,
-    label: int,
-    methods: Sequence[str],
-    out: Path,
-    captured: bool = False,
-) -> pd.DataFrame:
-    """The rows of `methods`, on the problem `name` with the class `label` held out."""
-    trial = functools.cache(lambda: problems.trial(name, dataset, label, out, captured))
-
-    def rows(method: str) -> Iterator[resume.Row]:
-        for row in measure(method, trial()):
-            yield {"problem": name, "holdout": label, **row}
-
-    stem = f"{name}{'_captured' * captured}_{label}_{fingerprint(name, dataset)}"
-    return resume.rows(out / "compared" / f"{stem}.json", methods, rows)
+def rows(
+    method: str, experiment: Experiment, dataset: Dataset, captured: bool
+) -> list[resume.Row]:
+    """The rows of `method`. Their file is named for the data, settings and versions."""
+    name, label = experiment.problem, experiment.split
+    settings = {x: detectors.by_name("")[x] for x in _IN_FILE_NAMES}
+    key = resume.fingerprint(digest(dataset), problems.PROBLEMS[name].recipe, settings)
+    file = f"{name}{'_captured' * captured}_{label}_{key}.json"
+    found = resume.rows(
+        experiment.folder / file, method, lambda: measure(method, experiment)
+    )
+    return [{"problem": name, "holdout": label, **row} for row in found]
 
 
 def _table(rows: pd.DataFrame, rate: str) -> str:

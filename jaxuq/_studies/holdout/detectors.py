@@ -18,12 +18,11 @@ def by_name(last: str) -> dict[str, methods.Method]:
     def mahalanobis(**switches: bool) -> methods.Method:
         return methods.Mahalanobis(layers=[last], rare_classes="reject", **switches)
 
-    default: Any = default_method(labelled=True, classes=2)
     latent = methods.LatentGaussian(rare_classes="reject")
     return {
-        "default": dataclasses.replace(default, rare_classes="reject"),
+        "default": default_method(labelled=True, classes=2),
         "subspaces": methods.LatentSubspaces(rare_classes="reject"),
-        "neighbors": methods.LatentNeighbors(),
+        "neighbors": default_method(labelled=False, classes=2),
         "latent": latent,
         "softmax": methods.MaxSoftmax(),
         "margin": methods.Margin(),
@@ -40,17 +39,21 @@ def by_name(last: str) -> dict[str, methods.Method]:
         "fdbd": methods.FDBD(layers=[last]),
         "gen": methods.GEN(),
         "sirc": methods.SIRC(layers=[last]),
+        "trust": methods.TrustScore(layers=[last], rare_classes="reject"),
         "mixture": methods.GaussianMixture(rare_classes="reject"),
         "combined": methods.Combined([latent, methods.Margin()]),
     }
 
 
 NAMES = tuple(by_name(""))
+OURS = ("default", "subspaces", "neighbors", "combined")  # All others are peers.
 
 
-def fitted(name: str, train: Activations, labels: np.ndarray, last: str) -> Detector:
+def fitted(
+    name: str, train: Activations, labels: np.ndarray, last: str, **settings: Any
+) -> Detector:
     """The method `name`, fitted to a network that may not have learnt every class."""
-    method = by_name(last)[name]
+    method = dataclasses.replace(by_name(last)[name], **settings)
     detector = fit(train, labels if method.needs_labels else None, method)
     if rare := detector.method.rejected_classes(detector._state):
         warnings.warn(

@@ -28,6 +28,45 @@ def test_development_uses_no_test_row(load, tuned):
         np.testing.assert_array_equal(spare.rows("train"), corpus.rows("train"))
 
 
+@pytest.fixture
+def reviews(tmp_path):
+    labels = np.resize(["negative", " Positive", "1", "0"], 1600)
+    table = pd.DataFrame(
+        {"Text": [f"review {i}" for i in range(1600)], "label": labels}
+    )
+    table.to_csv(tmp_path / "sst2.csv.gz", index=False, encoding="utf-8-sig")
+    return table
+
+
+@pytest.mark.parametrize(("name", "split"), [("sst2", 0), ("sst2_100", 2)])
+def test_sst2_is_developed_on_no_test_row(reviews, tmp_path, name, split):
+    corpus = corpora.sst2(str(tmp_path / "sst2.csv.gz"))
+    rows = pretrained.PROBLEMS[name].rows
+    final, spare = (pretrained.sampled(corpus, rows, split, x) for x in (False, True))
+    assert [len(final.rows(part)) for part in corpora.PARTS] == [rows, rows, 1600]
+    used = np.concatenate([spare.rows(part) for part in corpora.PARTS])
+    assert not np.isin(used, final.rows("test")).any()
+    assert (spare.labels[spare.rows("test")] == corpora.NOVEL).sum() == 400
+    numbers = [int(text.split()[1]) for text in corpus.inputs[:1600]]
+    np.testing.assert_array_equal(
+        corpus.labels[:1600], np.resize([0, 1, 1, 0], 1600)[numbers]
+    )
+
+
+def test_a_bad_file_of_reviews_is_refused(reviews, refusal, tmp_path):
+    flags = "compare", "--problems=sst2", f"--out={tmp_path}"
+    assert "--sst2=FILE" in refusal(*flags)
+    path = tmp_path / "bad.csv"
+    assert "cannot be read" in refusal(*flags, f"--sst2={path}")
+    for table, message in (
+        (reviews[:100], "has 100 rows"),
+        (reviews[["label"]], "has the columns"),
+        (reviews.assign(label="neutral"), "the label 'neutral'"),
+    ):
+        table.to_csv(path, index=False)
+        assert message in refusal(*flags, f"--sst2={path}")
+
+
 def test_the_temperature_is_recovered():
     random = np.random.default_rng(0)
     logits = random.normal(0, 2, (20_000, 5))
@@ -39,12 +78,13 @@ def test_the_temperature_is_recovered():
 
 def test_a_lead_is_over_the_peer_with_the_best_mean():
     aurocs = {"default": [0.9, 0.8], "energy": [0.95, 0.5], "vim": [0.8, 0.8]}
+    aurocs |= {"default (no labels)": [1, 1], "neighbors": [1, 1]}  # No peers.
     rows = pd.DataFrame(
         {"problem": "p", "method": method, "errors": x}
         for method, splits in aurocs.items()
         for x in splits
     )
-    found = leads.lead(rows, "errors", "default", leads.ESTABLISHED)
+    found = leads.lead(rows, "errors", "default")
     assert found["p"] == pytest.approx(5)
 
 

@@ -5,7 +5,6 @@ import pytest
 from support import ROOT
 
 from jaxuq._studies.compare import leads, pretrained, ranking, study
-from jaxuq._studies.data import sources
 
 README, PAGE = (
     (ROOT / name).read_text(encoding="utf-8")
@@ -62,7 +61,7 @@ def test_the_readmes_saving_is_that_of_the_committed_rows():
     [
         (SMALL, study.text, 50),
         (CAPTURED, study.text, 20),
-        (PRETRAINED, leads.text, 11),
+        (PRETRAINED.assign(question="auroc"), leads.text, 11),
         (SETS, leads.label_sets, 11),
     ],
     ids=["compare", "captured", "pretrained", "label_sets"],
@@ -85,15 +84,19 @@ def check(found, committed, tolerances):
 
 
 @pytest.mark.slow
-def test_a_cell_on_mnist_is_recomputed_from_scratch(tmp_path):
-    methods = ["default", "subspaces"]
-    rows = study.run("4x256", sources.load("mnist"), 7, methods, tmp_path)
+def test_a_cell_on_mnist_is_recomputed_from_scratch(command, tmp_path):
+    cell = "--problems=4x256", "--holdout=7", "--methods=default,subspaces"
+    command("compare", *cell, "--questions=rates", f"--out={tmp_path}")
+    rows = pd.read_csv(tmp_path / "compare.csv")
     tolerances = {"tn": 0.02, "tn_ood": 0.02, "auroc_error": 0.004, "auroc_ood": 0.004}
     check(rows[~rows["method"].str.contains(":")], SMALL, tolerances)
 
 
 @pytest.mark.slow
-def test_a_cell_on_minilm_is_recomputed_from_scratch(tmp_path):
-    trial = pretrained.Library(tmp_path).trial("banking", 0)
-    rows = ranking.run("banking", 0, trial, ["default", "softmax"], tmp_path)
+def test_a_cell_on_minilm_is_recomputed_from_scratch(command, tmp_path, monkeypatch):
+    first = pretrained.PROBLEMS["banking"]._replace(splits=range(2))
+    monkeypatch.setitem(pretrained.PROBLEMS, "banking", first)
+    cell = "--problems=banking", "--methods=default,softmax", "--questions=auroc"
+    command("compare", *cell, f"--out={tmp_path}")
+    rows = pd.read_csv(tmp_path / "pretrained.csv")
     check(rows, PRETRAINED, dict.fromkeys(ranking.QUESTIONS, 0.004))

@@ -22,7 +22,8 @@ RELEASED = DATA / "studies_67c9d3e" / "compare"
 def flags(tiny, tmp_path, monkeypatch):
     small = problems.PROBLEMS["cnn"]._replace(recipe=Recipe(target=0.85))
     monkeypatch.setitem(problems.PROBLEMS, "cnn", small)
-    return "compare", tiny[0], "--problems=cnn", "--holdout=1", f"--out={tmp_path}"
+    cell = "--problems=cnn", "--holdout=1", "--questions=rates"
+    return "compare", tiny[0], *cell, f"--out={tmp_path}"
 
 
 @pytest.fixture
@@ -36,10 +37,15 @@ def measured(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # Of classes that have few right rows.
 def test_every_method_is_compared_and_a_second_run_repeats_nothing(
     command, flags, tmp_path, monkeypatch
 ):
+    flags = [flag for flag in flags if not flag.startswith("--questions")]
     first = command(*flags).out
+    asked = pd.read_csv(tmp_path / "benchmark.csv").groupby("question")["method"]
+    assert set(detectors.NAMES) < set(asked.get_group("auroc"))
+    assert len(asked.get_group("junk")) == 3 * 6
     rows = pd.read_csv(tmp_path / "compare.csv").set_index("method")
     assert set(detectors.NAMES) - set(rows.index) == {"latent"}
     assert rows.loc["subspaces", "tn"] > 4 * (1 - study.TP)  # Four times chance.
@@ -95,6 +101,34 @@ def test_missing_data_is_refused_at_once(refusal, tiny, tmp_path):
     assert "Drop --holdout" in refusal(*common, "--problems=clinc", "--holdout=3")
     assert "takes any of" in refusal("compare", "--problems=vgg")
     assert "takes any of" in refusal("compare", "--methods=odin")
+
+
+def test_data_that_was_not_asked_for_may_be_missing(
+    command, refusal, flags, tmp_path, monkeypatch
+):
+    def check(self, kinds):
+        if set(kinds) != {"mnist"}:
+            raise jaxuq._core.types.InputError("Run `apt install` it.")
+
+    monkeypatch.setattr(problems.Library, "check", check)
+    for name in ("4x256", "2x1024"):  # To train one network alone.
+        monkeypatch.setitem(problems.PROBLEMS, name, problems.PROBLEMS["fashion"])
+    flags = [
+        flag for flag in flags if not flag.startswith(("--problems", "--questions"))
+    ]
+    printed = command(*flags, "--methods=softmax").out
+    assert "resnet18 is left out. Run `apt install`" in printed
+    assert set(pd.read_csv(tmp_path / "benchmark.csv")["problem"]) == {"cnn"}
+    assert "apt install" in refusal(*flags, "--problems=cnn,fashion")
+
+
+def test_held_out_images_are_known_and_not_tested(flags, tiny, tmp_path):
+    dataset = sources.load(tiny[0].partition("=")[2])
+    _, held_out, test, *_ = problems.trial("cnn", dataset, 1, tmp_path)
+    assert held_out.known.all()
+    assert len(held_out.labels) == -(-(dataset.test.labels != 1).sum() // 4)
+    both = np.vstack([x.activations.layers["dense"] for x in (held_out, test)])
+    assert len(both) == len(np.unique(both, axis=0)) == 400
 
 
 def test_development_leaves_the_test_images_alone(tiny):

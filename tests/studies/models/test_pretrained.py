@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from support import DATA, blobs
 
 from jaxuq._studies.data import corpora
-from jaxuq._studies.models import backbone, hub, minilm, transfer
+from jaxuq._studies.models import backbone, distilbert, hub, minilm, transfer
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +28,21 @@ def test_minilm_agrees_with_transformers(reference):
             expected = reference[name][rows]
             np.testing.assert_allclose(found.layers[name], expected, atol=1e-4)
         np.testing.assert_allclose(found.logits, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_distilbert_gives_the_logits_that_the_hugging_face_course_prints():
+    course = "I've been waiting for a HuggingFace course my whole life."
+    tokens = minilm.tokenize([course, "I hate this so much!"])
+    variables = distilbert.variables(hub.weights(distilbert.NAME))
+    model, head = distilbert.DistilBERT(), variables["params"]["head"]
+    found = transfer.encode(model, variables, tokens, distilbert.LAYERS)
+    read = found.layers["logits:input"] @ head["kernel"] + head["bias"]
+    for logits in (found.logits, read):
+        expected = [[-1.5607, 1.6123], [4.1692, -3.3464]]
+        np.testing.assert_allclose(logits, expected, atol=2e-4)
+    ours, theirs = (hub.file(x.NAME, "vocab.txt") for x in (minilm, distilbert))
+    assert ours.read_bytes() == theirs.read_bytes()
 
 
 @pytest.mark.slow
@@ -77,6 +92,8 @@ def test_weights_come_from_a_file_or_a_folder(tmp_path):
         minilm.tokenize(["hello"], str(tmp_path))
     with pytest.raises(ValueError, match=r"no tensor 'embeddings\.word_"):
         minilm.load(str(tmp_path))
+    with pytest.raises(ValueError, match="The classifier has no tensor"):
+        distilbert.variables({})
     with pytest.raises(ValueError, match="There is no file"):
         hub.weights(str(tmp_path / "other.safetensors"))
     with pytest.raises(ValueError, match="is no folder"):

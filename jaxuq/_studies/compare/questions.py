@@ -1,0 +1,46 @@
+"""What every problem asks: the three AUROCs, junk, and few training rows."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+import jaxuq
+from jaxuq._studies.compare import ranking, resume
+from jaxuq._studies.compare.experiment import Experiment
+
+NAMES = ("auroc", "junk", "few_rows")
+_COVERAGE = 0.9
+
+
+def junk(method: str, experiment: Experiment) -> Iterator[resume.Row]:
+    """What a calibrated detector says of each kind of junk, as means over its rows."""
+    detector, kinds = experiment.calibrated(method), experiment.trial().junk
+    rows = jax.tree.map(lambda *x: np.concatenate(x), *kinds.values())
+    assessed = jaxuq.assess(detector, rows)
+    found = {
+        "accepted": assessed.reason == jaxuq.Reason.ACCEPTED,
+        "novel": assessed.reason == jaxuq.Reason.NOVEL,
+    }
+    if method != "neighbors":
+        sizes = jaxuq.label_set(detector, rows, _COVERAGE).sum(1)
+        found |= {"p_correct": assessed.p_correct, "one_class": sizes == 1}
+    by_kind = {
+        k: np.asarray(x, float).reshape(len(kinds), -1) for k, x in found.items()
+    }
+    for i, kind in enumerate(kinds):
+        row = {"method": method, "case": kind, "chance": 1 / rows.logits.shape[1]}
+        yield row | {name: x[i].mean() for name, x in by_kind.items()}
+
+
+def rows(question: str, method: str, experiment: Experiment) -> list[resume.Row]:
+    """The rows of `method` for one of `NAMES`, if it is asked that question."""
+    if question == "auroc":
+        # Earlier files hold these peers at one setting, on the last layer alone.
+        version = " at its best" * method.startswith(("mahalanobis", "gen"))
+        return experiment.rows(question, method, ranking.measure, version)
+    if question == "junk" and method in ("default", "neighbors", "softmax"):
+        return experiment.rows(question, method, junk, resume.code_digest())
+    if question == "few_rows" and method == "default":
+        return experiment.rows(question, method, ranking.few_rows)
+    return []

@@ -1,0 +1,156 @@
+"""The peers' choices, junk and few rows, on one synthetic trial."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+from sklearn.metrics import roc_auc_score
+
+import jaxuq
+from jaxuq._studies.compare import leads, questions, ranking, resume
+from jaxuq._studies.compare.experiment import Experiment
+from jaxuq._studies.compare.trial import Rows, Trial
+from jaxuq._studies.data import junk
+
+RANDOM = np.random.default_rng(0)
+CENTRES, MIX = RANDOM.normal(size=(2, 8, 8))
+KERNEL, BIAS = CENTRES[:6].T, -np.square(CENTRES[:6]).sum(1) / 2
+
+
+def draw(count, classes=6):
+    """The early layer is the less noisy. Classes 6 and 7 are novel."""
+    labels = np.arange(count) % classes
+    early = CENTRES[labels] + RANDOM.normal(0, 0.3, (count, 8))
+    last = early + RANDOM.normal(0, 1, (count, 8))
+    layers = {"early": np.float32(early @ MIX), "last": np.float32(last)}
+    rows = jaxuq.Activations(layers, np.float32(last @ KERNEL + BIAS))
+    return Rows(rows, np.where(labels < 6, labels, -1))
+
+
+CLEAN = Trial(draw(600), draw(600), draw(600, 8), "last")
+TRIAL = CLEAN.with_junk(jaxuq.Activations(draw(200).activations.layers), ["clean"], 0)
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    return Experiment("blobs", 0, tmp_path, "key", lambda: TRIAL)
+
+
+def ask(question, method, experiment):
+    return pd.DataFrame(questions.rows(question, method, experiment))
+
+
+def aurocs(method, rows=TRIAL.test):
+    raw = jaxuq.score(jaxuq.fit(*TRIAL.train, method), rows.activations, raw=True)
+    return ranking.aurocs(lambda _: raw, rows)
+
+
+def test_junk_images_are_of_their_kinds():
+    familiar = np.random.default_rng(0).random((30, 4, 5, 3), np.float32)
+    noise, flat, inverted, unscaled = np.split(junk.images(familiar, 0), 4)
+    assert noise.std() == pytest.approx(12**-0.5, abs=0.01)
+    assert not np.ptp(flat, axis=(1, 2)).any()
+    assert len(np.unique(flat)) == 3 * junk.ROWS
+    assert np.isin(unscaled, 255 * familiar).all()
+    np.testing.assert_allclose(inverted, 1 - unscaled / 255, atol=1e-6)
+    assert not np.ptp(junk.images(familiar[..., 0], 0)[200:400], axis=(1, 2)).any()
+
+
+def test_junk_texts_are_of_their_kinds_and_depend_on_the_seed_alone():
+    letters, numbers, code, empty = np.split(junk.texts(0), 4)
+    assert "".join(letters).replace(" ", "").isalpha()
+    assert "".join(numbers).replace(" ", "").isdigit()
+    assert code[0] == "def result_n(path, buffer=None):"
+    assert set(empty) == {""}
+    assert np.isin(junk.texts(1), junk.texts(0))[:600].mean() < 0.01
+
+
+def test_junk_gets_the_logits_of_the_head():
+    assert list(TRIAL.junk) == ["clean", "zeros", "times 1000"]
+    for rows in TRIAL.junk.values():
+        expected = rows.layers["last"] @ KERNEL + BIAS
+        np.testing.assert_allclose(rows.logits, expected, 1e-4, 1e-3)
+    assert not TRIAL.junk["zeros"].layers["early"].any()
+    familiar = TRIAL.test.activations.layers["early"][TRIAL.test.known]
+    assert np.isin(TRIAL.junk["times 1000"].layers["early"], 1000 * familiar).all()
+    assert TRIAL.digest() == CLEAN.digest()
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_mahalanobis_reads_the_last_layer_and_all(experiment, relative):
+    name = f"mahalanobis{'_relative' * relative}_normalized"
+    found = ask("auroc", name, experiment).set_index("method")
+    for row, layers in ((name, "last"), (f"{name} (all layers)", None)):
+        method = jaxuq.Mahalanobis(relative=relative, normalize=True, layers=layers)
+        expected = pytest.approx(aurocs(method), abs=1e-4)
+        assert found.loc[row, list(ranking.QUESTIONS)].to_dict() == expected
+
+
+def test_the_trust_score_reads_the_layer_that_held_out_rows_favour(experiment):
+    (found,) = questions.rows("auroc", "trust", experiment)
+    assert found["case"] == "early"
+    assert found["errors"] == aurocs(jaxuq.TrustScore(layers="early"))["errors"]
+
+
+def test_gen_gets_its_best_top(experiment):
+    def ranks(rows, top):
+        p = -np.sort(-special.softmax(rows.activations.logits.astype(float), 1))
+        raw = -((p * (1 - p))[:, :top] ** 0.1).sum(1)
+        return ranking.aurocs(lambda _: raw, rows)
+
+    (found,), tops = questions.rows("auroc", "gen", experiment), (2, 5, 6)
+    best = max(tops, key=lambda top: ranks(TRIAL.held_out, top)["errors"])
+    assert found["errors"] == pytest.approx(ranks(TRIAL.test, best)["errors"], abs=1e-4)
+    novelty = max(ranks(TRIAL.test, top)["novelty"] for top in tops)
+    assert found["novelty"] == pytest.approx(novelty, abs=1e-4)
+
+
+def test_the_softmax_is_sure_of_scaled_rows(experiment):
+    found = ask("junk", "softmax", experiment).set_index("case")
+    scaled = found.loc["times 1000"]
+    assert min(scaled[["accepted", "p_correct", "one_class"]]) > 0.95
+    assert found.loc["clean", "accepted"] == pytest.approx(0.95, abs=0.05)
+    assert (scaled["chance"], scaled["novel"]) == (1 / 6, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # Of classes that have few right rows.
+def test_the_defaults_are_asked_every_question(experiment):
+    rows = pd.concat(
+        ask(question, method, experiment)
+        for method in ("default", "neighbors", "softmax")
+        for question in questions.NAMES
+    )
+    assert experiment.fitted("neighbors").method == jaxuq.fit(TRIAL.train[0]).method
+    clean = rows.query("case == 'clean'")
+    np.testing.assert_allclose(clean["accepted"], [0.95] * 3, atol=0.06)
+    few, known = rows.query("question == 'few_rows'"), TRIAL.test.take(TRIAL.test.known)
+    softmax = special.softmax(known.activations.logits.astype(float), 1).max(1)
+    expected = [roc_auc_score(known.correct, softmax)] * 4
+    np.testing.assert_allclose(few["softmax_errors"], expected, atol=1e-4)
+    assert few["errors"].nunique() >= 2
+    assert leads.text(rows).count("\n\n") == 7
+
+
+def test_only_our_rows_are_measured_again_when_the_code_changes(tmp_path, monkeypatch):
+    for code in ("old", "new"):
+        monkeypatch.setattr(resume, "code_digest", lambda code=code: code)
+        found = {
+            name: resume.rows(tmp_path / "rows.json", name, [row].copy)[0]["code"]
+            for name in ("default", "neighbors", "knn")
+            for row in [{"method": name, "code": code}]
+        }
+    assert found == {"default": "new", "neighbors": "new", "knn": "old"}
+
+
+def test_the_worst_junk_is_that_of_one_problem_and_kind():
+    accepted = {"p": [0.0, 0.1, 0.3, 0.5], "q": [0.0, 0.0, 0.1, 0.1]}
+    rows = pd.DataFrame(
+        {"problem": problem, "case": kind, "accepted": x, "novel": 1 - x}
+        for problem, shares in accepted.items()
+        for kind, x in zip(["flat", "flat", "zeros", "zeros"], shares, strict=True)
+    ).assign(question="junk", method="default", chance=0.1, p_correct=0.3, one_class=0)
+    last = leads.text(rows).split("\n\n")[0].splitlines()[-1]
+    cells = [cell.strip() for cell in last.split("|")[1:-1]]
+    assert cells[:3] == ["all", "13.8 (40.0)", "86.2 (60.0)"]
+    assert cells[4] == "20.0 (20.0)"
