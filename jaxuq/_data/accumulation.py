@@ -1,7 +1,6 @@
 """One pass of `init`, `update` and `merge` over a stream, on the rows' own devices."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 import jax
@@ -31,27 +30,8 @@ def _call(accumulator: Accumulator, name: str, *arguments: Any) -> PyTree:
     return getattr(accumulator, name)(*arguments)
 
 
-def _padded(stream: Stream) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Batches of one size and device, with their masks, however the rows came."""
-    waiting: dict[Any, tuple[Rows, int]] = {}
-    for rows in stream:
-        start = 0
-        while start < len(rows.labels):
-            if rows.device not in waiting:
-                waiting[rows.device] = stream.blank(_BATCH), 0
-            batch, filled = waiting.pop(rows.device)
-            count = min(_BATCH - filled, len(rows.labels) - start)
-            pairs = zip(*(jax.tree.leaves(x[:2]) for x in (batch, rows)), strict=True)
-            for target, source in pairs:
-                target[filled : filled + count] = source[start : start + count]
-            start += count
-            batch = batch._replace(device=rows.device)
-            if filled + count == _BATCH:
-                yield batch, np.ones(_BATCH, bool)
-            else:
-                waiting[rows.device] = batch, filled + count
-    for batch, filled in waiting.values():
-        yield batch, np.arange(_BATCH) < filled
+def _one_group(rows: Rows) -> tuple[PyTree, np.ndarray]:
+    return (rows.activations, rows.labels), np.zeros(len(rows.labels), int)
 
 
 def _check_memory(stream: Stream, shapes: PyTree) -> None:
@@ -69,19 +49,19 @@ def _check_memory(stream: Stream, shapes: PyTree) -> None:
 
 def accumulate(accumulator: Accumulator, stream: Stream) -> PyTree:
     """The statistics of all the rows. Only statistics pass between devices."""
-    example = stream.blank(1).activations
+    example = stream.blank().activations
     _check_memory(stream, jax.eval_shape(accumulator.init, example))
     init, update, merge = (
         functools.partial(_call, accumulator, name)
         for name in ("init", "update", "merge")
     )
     by_device: dict[Any, PyTree] = {}
-    for (activations, labels, _, device), mask in _padded(stream):
+    for arrays, filled, _, device in stream.blocks(_one_group, _BATCH):
         if device not in by_device:
             by_device[device] = jax.device_put(init(example), device)
         # Waiting keeps batches from piling up ahead of the device.
         statistics = jax.block_until_ready(by_device[device])
-        by_device[device] = update(statistics, activations, labels, mask)
+        by_device[device] = update(statistics, *arrays, np.arange(_BATCH) < filled)
     local = [x if d is None else jax.device_get(x) for d, x in by_device.items()]
     merged = functools.reduce(merge, local or [init(example)])
     return stream.merge_processes(merge, merged)

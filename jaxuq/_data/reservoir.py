@@ -137,7 +137,7 @@ def _local(
     stream: Stream, summarize: Summarize, size: int, memory: float
 ) -> tuple[_Slots, np.ndarray]:
     """This process's sample, and its count of rows in each stratum."""
-    held, free = _slots(stream, summarize, stream.blank(1)).take(slice(0)), np.arange(0)
+    held, free = _slots(stream, summarize, stream.blank()).take(slice(0)), np.arange(0)
     _check_memory(held, min(size, stream.known_rows or 0), memory)
     seen = np.zeros(max(stream.signature.classes, 1), np.int64)
     for rows in stream:

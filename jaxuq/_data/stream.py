@@ -1,9 +1,8 @@
 """Training rows, checked and dealt into blocks of one shape."""
 
-import collections
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -33,10 +32,10 @@ class Rows(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Rows of one group and device. Padding has the label -1, and any values."""
+    """Rows of one group and device. The first `filled` are real, the rest zeros."""
 
-    layers: Mapping[str, np.ndarray]
-    labels: np.ndarray
+    arrays: PyTree
+    filled: int
     group: int
     device: Any
 
@@ -155,16 +154,15 @@ class Stream:
             )
             yield Rows(rows, labels, seen + np.arange(part.start, part.stop), device)
 
-    def blank(self, size: int) -> Rows:
-        """`size` rows of zeros."""
+    def blank(self) -> Rows:
+        """One row of zeros."""
         widths, columns = self.signature
-        layers = {name: np.zeros((size, width), np.float32) for name, width in widths}
-        logits = np.zeros((size, columns), np.float32)
-        labels = np.zeros(size, np.int32)
+        layers = {name: np.zeros((1, width), np.float32) for name, width in widths}
+        logits, labels = np.zeros((1, columns), np.float32), np.zeros(1, np.int32)
         if self._labelled:
             zeros = logits.copy() if self.output == REGRESSION else labels
-            labels = self.output.labels(zeros, size, columns)
-        return Rows(Activations(layers, logits), labels, np.arange(size), None)
+            labels = self.output.labels(zeros, 1, columns)
+        return Rows(Activations(layers, logits), labels, np.arange(1), None)
 
     def mapped(
         self,
@@ -183,33 +181,32 @@ class Stream:
         return tasks.distribute(function, work, self._holders)
 
     def blocks(
-        self, group_of: Callable[[Rows], np.ndarray], size: int
+        self, choose: Callable[[Rows], tuple[PyTree, np.ndarray]], size: int
     ) -> Iterator[Block]:
-        """One pass, in blocks of `size` rows that `group_of` puts in the same group.
+        """One pass, in blocks of `size` rows. `choose` gives arrays and their groups.
 
         Rows wait in their group's block until it is full. So every block has one shape
         and compiles once, and the blocks do not depend on how the rows were batched.
         Rows of group -1 are left out.
         """
         waiting: dict[tuple[int, Any], Block] = {}
-        filled: dict[tuple[int, Any], int] = collections.defaultdict(int)
         for rows in self:
-            for group, members in members_by_group(group_of(rows)):
+            arrays, groups = choose(rows)
+            for group, members in members_by_group(groups):
                 key = group, rows.device
                 while len(members):
-                    if key not in waiting:
-                        waiting[key] = self._empty_block(size, *key)
-                    start = filled[key]
-                    taken, members = np.split(members, [size - start])
-                    _copy_rows(rows, taken, waiting[key], start)
-                    filled[key] = (start + len(taken)) % size
-                    if not filled[key]:
-                        yield waiting.pop(key)
-        yield from waiting.values()
-
-    def _empty_block(self, size: int, group: int, device: Any) -> Block:
-        layers = {name: _aligned(size, width) for name, width in self.signature.widths}
-        return Block(layers, np.full(size, -1, np.int32), group, device)
+                    if not (block := waiting.pop(key, None)):
+                        block = Block(_room(arrays, size), 0, *key)
+                    taken, members = np.split(members, [size - block.filled])
+                    block = _extended(block, arrays, taken)
+                    if block.filled == size:
+                        yield block
+                    else:
+                        waiting[key] = block
+        for block in waiting.values():
+            for x in jax.tree.leaves(block.arrays):
+                x[block.filled :] = 0
+            yield block
 
 
 class _Mapped(Stream):
@@ -234,16 +231,21 @@ def members_by_group(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
             yield int(name), members
 
 
-def _copy_rows(rows: Rows, taken: np.ndarray, block: Block, start: int) -> None:
-    target = slice(start, start + len(taken))
-    block.labels[target] = rows.labels[taken]
-    for name, layer in block.layers.items():
+def _extended(block: Block, arrays: PyTree, taken: np.ndarray) -> Block:
+    end = block.filled + len(taken)
+    for x, target in zip(*map(jax.tree.leaves, (arrays, block.arrays)), strict=True):
         # Any mode but "raise" writes straight to `out`. All indices are in range.
-        np.take(rows.activations.layers[name], taken, 0, layer[target], mode="clip")
+        np.take(x, taken, 0, target[block.filled : end], mode="clip")
+    return block._replace(filled=end)
 
 
-def _aligned(rows: int, width: int) -> np.ndarray:
-    """Unset float32s on a 64-byte boundary, which JAX on a CPU reads without a copy."""
-    spare = np.empty(rows * width + 16, np.float32)
-    start = -spare.ctypes.data % 64 // 4
-    return spare[start : start + rows * width].reshape(rows, width)
+def _room(arrays: PyTree, rows: int) -> PyTree:
+    """Unset rows on a 64-byte boundary, which JAX on a CPU reads without a copy."""
+
+    def like(x: np.ndarray) -> np.ndarray:
+        size = rows * x[0].nbytes
+        spare = np.empty(size + 64, np.uint8)
+        aligned = spare[-spare.ctypes.data % 64 :][:size]
+        return aligned.view(x.dtype).reshape(rows, *x.shape[1:])
+
+    return jax.tree.map(like, arrays)

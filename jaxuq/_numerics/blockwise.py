@@ -10,7 +10,7 @@ from jaxuq._core.types import Array, PyTree
 
 _LARGEST_BLOCK = 512
 _SYMBOLIC_BLOCK = 32
-_STEP_WORK = 2**26  # Multiplications. With fewer, threads spend the step waking up.
+_FETCH = 64  # Rows that take about as long as starting on a block's matrix.
 
 
 def map_blocks(
@@ -43,19 +43,14 @@ def sum_blocks(
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), stacked)[0]
 
 
-def _layout(rows: int, classes: int, width: int) -> tuple[int, int, int]:
-    """Steps, blocks in a step, and rows in a block: enough for any labels."""
+def _layout(rows: int, classes: int) -> tuple[int, int]:
+    """How many blocks are enough for any labels, and the rows in each."""
     if jax.export.is_symbolic_dim(rows):
-        return rows // _SYMBOLIC_BLOCK + classes, 1, _SYMBOLIC_BLOCK
-    # Fetching a class's matrix takes about as long as this many rows. The size that
-    # follows balances those fetches against padding.
-    fetch = 14 if width <= 512 else 32
-    size = 8 * math.ceil(math.sqrt(fetch * rows / classes) / 8)
+        return rows // _SYMBOLIC_BLOCK + classes, _SYMBOLIC_BLOCK
+    # This size balances the fetches of the classes' matrices against padding.
+    size = 8 * math.ceil(math.sqrt(_FETCH * rows / classes) / 8)
     size = max(1, min(size, rows, _LARGEST_BLOCK))
-    blocks = min(rows, (rows + classes * (size - 1)) // size)
-    most = max(1, _STEP_WORK // (max(size, fetch) * width**2))
-    steps = -(-blocks // most)
-    return steps, -(-blocks // steps), size
+    return min(rows, (rows + classes * (size - 1)) // size), size
 
 
 @jax.custom_batching.custom_vmap
@@ -79,7 +74,7 @@ def map_by_class(
     `jax.lax.ragged_dot` on a CPU. Here rows are dealt into blocks of one class.
 
     Args:
-      function: Maps a block of rows and their one class to a result for each row.
+      function: Maps a block of rows and their one class to a number for each row.
       rows: `[n, width]`.
       label: Each row's class, `[n]`.
       classes: The number of classes.
@@ -96,19 +91,23 @@ def map_by_class(
             lambda: function(rows, label[0]),
         )
 
-    steps, together, size = _layout(n, classes, rows.shape[1])
+    blocks, size = _layout(n, classes)
     counts = jnp.bincount(label, length=classes)
     spans = -(-counts // size)
     ends = jnp.cumsum(spans)
     padding_before = (ends - spans) * size - (jnp.cumsum(counts) - counts)
     order = jnp.argsort(label)
     slots = jnp.arange(n) + padding_before[label[order]]
-    row_of_slot = jnp.zeros(steps * together * size, order.dtype).at[slots].set(order)
+    row_of_slot = jnp.zeros(blocks * size, order.dtype).at[slots].set(order)
     slot_of_row = jnp.zeros(n, slots.dtype).at[order].set(slots)
 
     def run(block: jax.Array) -> jax.Array:
         return function(rows[block], label[block[0]])
 
-    blocks = row_of_slot.reshape(steps * together, size)
-    results = jax.lax.map(run, blocks, batch_size=together if together > 1 else None)
+    def step(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+        is_used, block = pair
+        return jax.lax.cond(is_used, run, lambda _: jnp.zeros(size, rows.dtype), block)
+
+    members = row_of_slot.reshape(blocks, size)
+    results = jax.lax.map(step, (jnp.arange(blocks) < ends[-1], members))
     return jax.lax.collapse(results, 0, 2)[slot_of_row]

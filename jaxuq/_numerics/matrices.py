@@ -21,8 +21,8 @@ LEAST_VARIANCE = 1e-20  # Of a layer that was zero in every row, so has no scale
 _PANEL = 128
 
 
-def _panels(width: int, most: int) -> list[tuple[int, int]]:
-    step = max(_PANEL, -(-width // most))
+def _panels(width: int, most: int, least: int = _PANEL) -> list[tuple[int, int]]:
+    step = max(least, -(-width // most))
     return list(itertools.pairwise([*range(0, width, step), width]))
 
 
@@ -89,7 +89,8 @@ def squared_norms(rows: jax.Array, uppers: Array, index: jax.Array) -> jax.Array
     count, width = rows.shape
     in_cache = not jax.export.is_symbolic_dim(count) and count <= 512
     total = jnp.zeros(count, rows.dtype)
-    for start, stop in _panels(width, most=8 if in_cache else 4):
+    panels = _panels(width, 8, _PANEL // 2) if in_cache else _panels(width, 4)
+    for start, stop in panels:
         corner = (index, jnp.zeros_like(index), jnp.full_like(index, start))
         panel = jax.lax.dynamic_slice(uppers, corner, (1, stop, stop - start))[0]
         total += jnp.square(dot(rows[:, :stop], panel)).sum(1)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.outputs import CLASSES
-from jaxuq._core.types import InputError
+from jaxuq._core.types import InputError, PyTree
 from jaxuq._data.memory import free_bytes
 from jaxuq._data.stream import Block, Rows, Stream, members_by_group
 from jaxuq._numerics import gaussian, quantile_sketch, running_moments
@@ -23,13 +23,19 @@ _SHARED_BLOCK = 2048
 
 
 def _blocks(stream: Stream, shared: bool) -> Iterator[Block]:
-    """The correctly classified rows, grouped by the covariance that they inform."""
+    """The layers and labels of right answers, by the covariance that they inform.
 
-    def group_of(rows: Rows) -> np.ndarray:
+    Padding has the label -1.
+    """
+
+    def choose(rows: Rows) -> tuple[PyTree, np.ndarray]:
         correct = CLASSES.correct(rows.activations.logits, rows.labels)
-        return np.where(correct, 0 if shared else rows.labels, -1)
+        groups = np.where(correct, 0 if shared else rows.labels, -1)
+        return (rows.activations.layers, rows.labels), groups
 
-    return stream.blocks(group_of, _SHARED_BLOCK if shared else _CLASS_BLOCK)
+    for block in stream.blocks(choose, _SHARED_BLOCK if shared else _CLASS_BLOCK):
+        block.arrays[1][block.filled :] = -1
+        yield block
 
 
 def check_memory(stream: Stream, shared: bool) -> None:
@@ -88,13 +94,11 @@ def fit_gaussians(
     widths, classes = stream.signature
     empty = functools.partial(_init, classes if shared else 1, widths)
     partial: dict[int, dict[Any, LayerMoments]] = collections.defaultdict(dict)
-    for block in _blocks(stream, shared):
-        by_device = partial[block.group]
-        moments = by_device.get(block.device) or jax.device_put(empty(), block.device)
-        group = block.labels if shared else np.minimum(block.labels, 0)
+    for (layers, labels), _, index, device in _blocks(stream, shared):
+        moments = partial[index].get(device) or jax.device_put(empty(), device)
+        group = labels if shared else np.minimum(labels, 0)
         # Waiting keeps blocks from piling up ahead of the device.
-        moments = jax.block_until_ready(moments)
-        by_device[block.device] = _update(moments, block.layers, group)
+        partial[index][device] = _update(jax.block_until_ready(moments), layers, group)
 
     counts, parts = [], collections.defaultdict(list)
     for index in range(1 if shared else classes):
@@ -151,10 +155,9 @@ def fit_quantiles(
                 layer[k] = quantile_sketch.update(layer[k], on_host[name][members])
 
     running: collections.deque[Any] = collections.deque()
-    for block in _blocks(stream, shared):
-        label = block.labels if shared else np.int32(block.group)
-        values = _log_kernels(on_device(block.device), block.layers, label)
-        running.append((block.labels, values))
+    for (layers, labels), _, index, device in _blocks(stream, shared):
+        label = labels if shared else np.int32(index)
+        running.append((labels, _log_kernels(on_device(device), layers, label)))
         if len(running) > stream.devices:  # The next block fills while these run.
             record(*running.popleft())
     for finished in running:
