@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from scipy.stats import multivariate_normal
 
 import jaxuq
@@ -34,6 +35,16 @@ METHODS = {
     "mixture": jaxuq.GaussianMixture(2, dimensions=8),
     "combined": jaxuq.Combined([jaxuq.Mahalanobis(layers=["a"]), jaxuq.Margin()]),
 }
+# A method of each way to fit: in two passes, on a sample, and not at all.
+KINDS = "latent", "knn", "softmax"
+
+
+def each_method(*usual):
+    """Every name in `METHODS`. All but the `usual` ones are left to the slow set."""
+    return [
+        pytest.param(name, marks=[] if name in usual else [pytest.mark.slow])
+        for name in METHODS
+    ]
 
 
 def guarded(detector):

@@ -19,7 +19,7 @@ from jaxuq._detector.assessment import assess
 from jaxuq._detector.calibration import calibrate
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.fitting import fit, fit_batches
-from jaxuq._detector.scoring import LOWEST, accept, explain, p_value, score
+from jaxuq._detector.scoring import LOWEST, evaluate, score
 from jaxuq._io.storage import load, save
 from jaxuq._methods.protocol import Method
 
@@ -54,8 +54,17 @@ class Case:
         self.calibrated = calibrate(self.detector, self.held_out)
 
 
+# These three share one compiled program, where `score` and `accept` have one each.
 def _raw(detector: Detector, rows: Activations) -> np.ndarray:
-    return np.asarray(score(detector, rows, raw=True))
+    return np.asarray(evaluate(detector, rows).scores.raw)
+
+
+def _score(detector: Detector, rows: Activations) -> np.ndarray:
+    return np.asarray(evaluate(detector, rows).verdict.score)
+
+
+def _accepted(detector: Detector, rows: Activations) -> np.ndarray:
+    return np.asarray(evaluate(detector, rows).verdict.accepted)
 
 
 def _assert_close(found: PyTree, expected: PyTree, tolerance: float = 1e-4) -> None:
@@ -68,7 +77,7 @@ def ranking(case: Case) -> None:
     raw = _raw(case.detector, case.test)
     auroc = metrics.auroc(raw, _raw(case.detector, case.novel))
     assert_(auroc > 0.7, f"The AUROC against blended rows is {auroc:.2f}.")
-    scores = np.asarray(score(case.detector, case.test))
+    scores = _score(case.detector, case.test)
     assert_((np.diff(scores[np.argsort(raw)]) >= -1e-6).all(), "The orders differ.")
 
 
@@ -83,8 +92,9 @@ def transforms(case: Case) -> None:
     """`jit` and `vmap` change nothing, and it exports for any batch size."""
 
     def everything(detector: Detector, rows: Activations) -> PyTree:
-        uses = score, accept, p_value, explain
-        return jax.tree.map(jnp.float32, [use(detector, rows) for use in uses])
+        verdict, scores, _, p_value = evaluate(detector, rows)
+        found = verdict.score, verdict.accepted, p_value, scores.score_parts
+        return jax.tree.map(jnp.float32, found)
 
     expected = everything(case.calibrated, case.test)
     closed_over = jax.jit(lambda rows: everything(case.calibrated, rows))
@@ -111,7 +121,8 @@ def gradients(case: Case) -> None:
     assert_(all(np.isfinite(g).all() for g in leaves), "A gradient is not finite.")
     step = jax.tree.map(lambda g: 1e-3 * np.sign(g), gradient)
     up, down = (
-        score(case.detector, jax.tree.map(f, rows, step)) for f in (np.add, np.subtract)
+        _score(case.detector, jax.tree.map(f, rows, step))
+        for f in (np.add, np.subtract)
     )
     slope = np.abs(np.hstack(leaves)).sum(1)
     steep = slope > 0.1
@@ -138,7 +149,7 @@ def batches(case: Case) -> None:
         pairs = [(case.train[rows], case.labels[rows]) for rows in parts]
         whole = fit(case.train[order], case.labels[order], case.method)
         found = fit_batches(pairs, case.method)
-        _assert_close(score(found, case.test), score(whole, case.test), 1e-3)
+        _assert_close(_score(found, case.test), _score(whole, case.test), 1e-3)
 
 
 def merging(case: Case) -> None:
@@ -181,7 +192,7 @@ def half_precision(case: Case) -> None:
             lambda x, dtype=dtype: (8 * x + 300).astype(dtype), (case.train, case.test)
         )
         found, expected = (
-            score(fit(train, case.labels, case.method), test)
+            _score(fit(train, case.labels, case.method), test)
             for train, test in (narrow, jax.tree.map(np.float32, narrow))
         )
         _assert_close(found, expected, 1e-5)
@@ -197,7 +208,7 @@ def _assert_same_verdicts(
     detector = calibrate(detector, change(case.held_out))
     for rows in (case.test, case.novel):
         flipped = np.mean(
-            accept(detector, change(rows)) != accept(case.calibrated, rows)
+            _accepted(detector, change(rows)) != _accepted(case.calibrated, rows)
         )
         assert_(flipped <= 0.02, f"{flipped:.0%} of the verdicts changed.")
 

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import special
-from support import METHODS, blobs
+from support import KINDS, METHODS, blobs, each_method
 
 import jaxuq
 
@@ -22,7 +22,7 @@ def binary(size, seed, shape=(-1, 1)):
     return with_logits(rows, np.diff(rows.logits).reshape(shape)), labels
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", each_method(*KINDS, "distances"))
 def test_one_logit_is_two_classes(name):
     (train, labels), (test, _) = binary(3600, 0), binary(200, 1)
     pairs = [with_logits(x, x.logits * np.float32([-0.5, 0.5])) for x in (train, test)]
@@ -58,22 +58,6 @@ def test_one_column_that_is_no_logit():
     logs = with_logits(rows, special.log_expit(rows.logits))
     with pytest.warns(UserWarning, match="class 1 is never predicted"):
         jaxuq.fit(logs, labels, jaxuq.Margin())
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_minus_infinity_masks_a_class(name):
-    def scores(mask):
-        def masked(rows):
-            worst = rows.logits == rows.logits.min(1, keepdims=True)
-            worst[::2] = False
-            return with_logits(rows, np.where(worst, np.float32(mask), rows.logits))
-
-        detector = jaxuq.fit(masked(TRAIN), LABELS, METHODS[name])
-        detector = jaxuq.calibrate(detector, masked(TEST))
-        assert jaxuq.accept(detector, masked(TEST)).sum() == 191
-        return jaxuq.score(detector, masked(TEST), raw=True)
-
-    np.testing.assert_allclose(scores(-np.inf), scores(-1e9), 1e-5, 1e-5)
 
 
 def test_vim_recovers_the_output_layer_beside_masks():

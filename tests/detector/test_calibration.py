@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 from scipy import stats
-from support import METHODS, blobs
+from support import KINDS, METHODS, blobs, each_method
 
 import jaxuq
 
 POOL, POOL_LABELS = blobs(4000, seed=1, noise=2.5)
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=each_method(*KINDS))
 def detector(request):
     return jaxuq.fit(*blobs(3600), METHODS[request.param])
 

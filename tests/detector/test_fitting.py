@@ -20,7 +20,7 @@ def batches(*sizes):
         yield TRAIN[rows], LABELS[rows]
 
 
-@pytest.fixture(params=["latent", "subspaces"])
+@pytest.fixture(params=["latent", "knn"])
 def method(request):
     """One that accumulates moments, and one that keeps a sample."""
     return METHODS[request.param]

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import METHODS, blobs, copied, guarded
+from support import METHODS, blobs, copied
 
 import jaxuq
 from jaxuq import _methods
 from jaxuq._contract import checks
+from jaxuq._detector.scoring import evaluate
 
 TRAIN, LABELS = blobs(4200)
 TEST, _ = blobs(seed=1)
@@ -33,6 +34,12 @@ EXEMPT = {
     "ranking": ["fdbd"],
     "dead_units": ["trust"],
 }
+ABOUT = {"merging": "update", "learning": "learn"}
+
+
+def raw(detector, rows):
+    """From the program that the contract's checks have compiled."""
+    return np.asarray(evaluate(detector, rows).scores.raw)
 
 
 @pytest.fixture(scope="module", params=METHODS)
@@ -50,10 +57,20 @@ def detector(case):
     return case.detector
 
 
-@pytest.mark.parametrize("name", checks.CHECKS)
+# No method sees half precision, so the usual set tests it in `test_input.py` alone.
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "half_precision"))
+        for name in checks.CHECKS
+    ],
+)
 def test_the_public_contract(case, name):
-    if case.method not in [METHODS[key] for key in EXEMPT.get(name, [])]:
-        checks.CHECKS[name](case)
+    if case.method in [METHODS[key] for key in EXEMPT.get(name, [])]:
+        pytest.skip("The method breaks this by its definition.")
+    if name in ABOUT and not case.method.writes(ABOUT[name]):
+        pytest.skip(f"The method has no `{ABOUT[name]}`.")
+    checks.CHECKS[name](case)
 
 
 def test_every_method_is_covered():
@@ -75,7 +92,7 @@ def test_a_detector_is_a_pytree_of_arrays(detector):
 
 def test_an_uncalibrated_detector_accepts_above_a_half_or_says_to_calibrate(detector):
     if detector.method.bounded:
-        expected = jaxuq.score(detector, TEST) > 0.5
+        expected = evaluate(detector, TEST).verdict.score > 0.5
         np.testing.assert_array_equal(jaxuq.accept(detector, TEST), expected)
         return
     with pytest.raises(ValueError, match=r"no threshold.*jaxuq\.calibrate"):
@@ -85,10 +102,11 @@ def test_an_uncalibrated_detector_accepts_above_a_half_or_says_to_calibrate(dete
 
 
 def test_the_parts_make_up_the_score(detector):
-    paper = isinstance(detector.method, jaxuq.LatentGaussian)
-    parts = list(jaxuq.explain(detector, TEST, raw=not paper).values())
-    whole = np.prod(parts, 0) if paper else np.sum(parts, 0)
-    expected = jaxuq.score(detector, TEST, raw=not paper)
+    scores = jax.device_get(evaluate(detector, TEST).scores)
+    if isinstance(detector.method, jaxuq.LatentGaussian):
+        whole, expected = np.prod([*scores.score_parts.values()], 0), scores.score
+    else:
+        whole, expected = np.sum([*scores.parts.values()], 0), scores.raw
     np.testing.assert_allclose(whole, expected, atol=1e-5, rtol=1e-5)
 
 
@@ -106,14 +124,14 @@ def test_float64_mode_changes_nothing(method, detector, tmp_path):
         jaxuq.save(jaxuq.fit(TRAIN, LABELS, method), tmp_path / "guard")
         found = jaxuq.score(jaxuq.load(tmp_path / "guard"), TEST)
     assert found.dtype == jnp.float32
-    np.testing.assert_allclose(found, jaxuq.score(detector, TEST), atol=1e-3)
+    np.testing.assert_allclose(found, evaluate(detector, TEST).verdict.score, atol=1e-3)
 
 
 def test_logits_masked_with_the_lowest_float_are_scored(detector):
     best = TEST.logits == TEST.logits.max(1, keepdims=True)
     lowest = np.finfo(np.float32).min
     masked = jaxuq.Activations(TEST.layers, np.where(best, TEST.logits, lowest))
-    before, after = (jaxuq.score(detector, x, raw=True) for x in (TEST, masked))
+    before, after = (raw(detector, x) for x in (TEST, masked))
     # An energy can lose log 3, which NNGuide multiplies by others in two layers.
     factor = 2 * TRAIN.logits.max() if type(detector.method) is jaxuq.NNGuide else 1
     assert (after > before - factor * np.log(3)).all()
@@ -122,7 +140,7 @@ def test_logits_masked_with_the_lowest_float_are_scored(detector):
 def test_no_rank_is_promoted_implicitly(method):
     with jax.numpy_rank_promotion("raise"):
         detector = jaxuq.fit(TRAIN, LABELS, method)
-        assert jaxuq.score(detector, TEST).dtype == jnp.float32
+        assert evaluate(detector, TEST).verdict.score.dtype == jnp.float32
 
 
 def test_a_dead_unit_that_wakes_gains_no_trust(method):
@@ -132,7 +150,7 @@ def test_a_dead_unit_that_wakes_gains_no_trust(method):
         train.layers[name][:, 2] = asleep.layers[name][:, 2] = 0
         awake.layers[name][:, 2] = 5
     detector = jaxuq.fit(train, LABELS, method)
-    before, after = (jaxuq.score(detector, x, raw=True) for x in (asleep, awake))
+    before, after = (raw(detector, x) for x in (asleep, awake))
     assert np.isfinite(after).all()
     if not jax.tree.leaves(detector) or getattr(method, "relative", False):
         np.testing.assert_array_equal(after, before)
@@ -142,68 +160,10 @@ def test_a_dead_unit_that_wakes_gains_no_trust(method):
         assert (after < before).all()
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_row_that_is_not_finite(method, detector, value):
-    train = copied(TRAIN)
-    train.layers["b"][4100, 3] = value
-    with pytest.raises(ValueError, match=r"Layer 'b' .* row 4100"):
-        jaxuq.fit_batches(
-            [(train[:4000], LABELS[:4000]), (train[4000:], LABELS[4000:])], method
-        )
-
-    test = copied(TEST)
-    test.layers["a"][5, 0] = test.logits[9] = value
-    valid = ~np.isin(np.arange(200), [5, 9])
-    for guard in (guarded(detector), jaxuq.calibrate(detector, TEST)):
-        np.testing.assert_array_equal(
-            jaxuq.accept(guard, test), jaxuq.accept(guard, TEST) & valid
-        )
-    lowest = 0 if method.bounded else np.finfo(np.float32).min
-    expected = np.where(valid, jaxuq.score(detector, TEST), lowest)
-    np.testing.assert_allclose(jaxuq.score(detector, test), expected, atol=1e-6)
-    raw = np.asarray(jaxuq.score(detector, test, raw=True))
-    assert -np.inf < raw[~valid].max() < raw[valid].min()
-    with pytest.raises(ValueError, match=r"Layer 'a' .* row 5"):
-        jaxuq.calibrate(detector, test)
-
-
-def test_layers_are_matched_by_name(detector):
-    a, b = TEST.layers.values()
-
-    def score(**layers):
-        return jaxuq.score(detector, jaxuq.Activations(layers, TEST.logits))
-
-    np.testing.assert_array_equal(score(b=b, spare=a, a=a), score(a=a, b=b))
-    with pytest.raises(ValueError, match="Layer 'b' is missing"):
-        score(a=a)
-    with pytest.raises(ValueError, match=r"Layer 'b' is missing.*\['a', 'c'\]"):
-        score(a=a, c=b)
-    with pytest.raises(ValueError, match=r"Layer 'b' has width 6.*width 10"):
-        score(a=a, b=a)
-    with pytest.raises(ValueError, match=r"Layer 'b' has shape \(3, 10\)"):
-        score(a=a, b=b[:3])
-    with pytest.raises(ValueError, match="2 columns"):
-        jaxuq.score(detector, jaxuq.Activations(TEST.layers, TEST.logits[:, :2]))
-
-
-@pytest.mark.parametrize(
-    "form", [np.eye(3)[LABELS], LABELS[:, None], jnp.asarray(LABELS), LABELS.tolist()]
-)
-def test_forms_of_labels(method, detector, form):
-    chex.assert_trees_all_equal(jaxuq.fit(TRAIN, form, method), detector)
-
-
-@pytest.mark.parametrize("value", [3, -1, 1.5, np.nan])
-def test_a_label_out_of_range_is_named(method, value):
-    labels = np.where(np.arange(len(LABELS)) == 17, value, LABELS)
-    with pytest.raises(ValueError, match=f"Row 17 has the label {value}"):
-        jaxuq.fit(TRAIN, labels, method)
-
-
 def test_no_rows_give_an_empty_result(detector):
-    assert jaxuq.score(detector, TEST[:0]).shape == (0,)
-    assert jaxuq.accept(guarded(detector), TEST[:0]).dtype == bool
-    assert jaxuq.p_value(jaxuq.calibrate(detector, TEST), TEST[:0]).shape == (0,)
+    found = evaluate(jaxuq.calibrate(detector, TEST), TEST[:0])
+    assert {len(x) for x in jax.tree.leaves(found)} == {0}
+    assert found.verdict.accepted.dtype == bool
 
 
 def test_saving_keeps_a_threshold_for_each_class(detector, tmp_path):
@@ -230,5 +190,22 @@ def test_a_guard_runs_the_model_once_and_exports_for_any_batch(detector):
         np.hstack(jax.tree.leaves(test))
     )
     np.testing.assert_array_equal(verdict.prediction, test.logits.argmax(1))
-    np.testing.assert_allclose(verdict.score, jaxuq.score(detector, test), atol=1e-4)
-    np.testing.assert_array_equal(verdict.accepted, jaxuq.accept(calibrated, test))
+    expected = evaluate(calibrated, test).verdict
+    np.testing.assert_allclose(verdict.score, expected.score, atol=1e-4)
+    np.testing.assert_array_equal(verdict.accepted, expected.accepted)
+
+
+def test_minus_infinity_masks_a_class(method):
+    def scores(mask):
+        def masked(rows):
+            worst = rows.logits == rows.logits.min(1, keepdims=True)
+            worst[::2] = False
+            logits = np.where(worst, np.float32(mask), rows.logits)
+            return jaxuq.Activations(rows.layers, logits)
+
+        detector = jaxuq.fit(masked(TRAIN), LABELS, method)
+        found = evaluate(jaxuq.calibrate(detector, masked(TEST)), masked(TEST))
+        assert np.sum(found.verdict.accepted) == 191
+        return found.scores.raw
+
+    np.testing.assert_allclose(scores(-np.inf), scores(-1e9), 1e-5, 1e-5)

@@ -66,17 +66,17 @@ grids = [
     for kind in (AxisType.Explicit, AxisType.Auto)
 ]
 # Processes exchange moments, sketches, samples and ranks. These four cover them.
-names = ["latent", "subspaces", "combined", "mahalanobis"]
+names = ["latent", "knn", "combined", "mahalanobis"]
 others = os.environ["SHARDED_CASES"] == "others"
 if others and jax.process_count() == 1:
     names = [name for name in METHODS if name not in names]
 elif others:
-    names = ["distances", "shared", "softmax", "knn", "vim", "mixture"]
+    names = ["distances", "shared", "softmax", "subspaces", "vim", "mixture"]
 grid = grids[(jax.process_count() - 1 + others) % 2]
 for name in names:
     compare(METHODS[name], line, ("rows",))
 with jax.set_mesh(grid):
-    for name in ("latent", "subspaces"):
+    for name in ("latent", "subspaces" if others else "knn"):
         compare(METHODS[name], grid, ("rows", "units"))
 if others:
     print("all equal")
@@ -140,7 +140,7 @@ assert default_fit(*jax.device_put((train, labels), last))[1] == [last.id] * 2
 # A last batch that cannot be split evenly is replicated, and must count once.
 parts = [(slice(0, 1196), ("rows",)), (slice(1196, None), ())]
 batches = [shard((train[rows], labels[rows]), line, spec) for rows, spec in parts]
-for method in (METHODS["latent"], METHODS["subspaces"]):
+for method in (METHODS["latent"], METHODS["knn"]):
     fits = jaxuq.fit_batches(batches, method), jaxuq.fit(train, labels, method)
     np.testing.assert_allclose(*(jaxuq.score(d, test) for d in fits), atol=1e-3)
 
