@@ -17,6 +17,7 @@ import safetensors.numpy
 from support import DATA
 
 import jaxuq
+from jaxuq._detector.scoring import evaluate
 
 RELEASED = {
     path.stem.removeprefix("interface_"): json.loads(path.read_text(encoding="utf-8"))
@@ -65,6 +66,18 @@ def rows_of_version_2(name):
     return jaxuq.Activations(layers, logits)
 
 
+def scored(detector, rows):
+    """What `score`, `accept`, `explain` and `p_value` give, from one program."""
+    found = evaluate(detector, rows)
+    return {
+        "score": found.verdict.score,
+        "raw": found.scores.raw,
+        "accept": found.verdict.accepted,
+        **{f"part/{layer}": part for layer, part in found.scores.parts.items()},
+        **({} if found.p_value is None else {"p_value": found.p_value}),
+    }, found
+
+
 def each(kind):
     return [
         (commit, name) for commit, found in RELEASED.items() for name in found[kind]
@@ -93,15 +106,7 @@ def test_released_commands_take_the_same_flags(commit, command):
 @pytest.mark.parametrize("name", FILES)
 def test_files_of_version_1_give_the_same_results(name):
     detector = jaxuq.load(DATA / f"v1_{name}.safetensors")
-    parts = jaxuq.explain(detector, TEST, raw=True)
-    found = {
-        "score": jaxuq.score(detector, TEST),
-        "raw": jaxuq.score(detector, TEST, raw=True),
-        "accept": jaxuq.accept(detector, TEST),
-        **{f"part/{layer}": part for layer, part in parts.items()},
-    }
-    if detector.raw_threshold is not None:
-        found["p_value"] = jaxuq.p_value(detector, TEST)
+    found, _ = scored(detector, TEST)
     assert {f"{name}/{key}" for key in found} == {
         key for key in RESULTS if key.startswith(f"{name}/")
     }
@@ -116,17 +121,8 @@ def test_files_of_version_2_give_the_same_results(name):
 
     @jax.jit
     def results(detector, rows):
-        parts = jaxuq.explain(detector, rows, raw=True)
-        found = {
-            "score": jaxuq.score(detector, rows),
-            "raw": jaxuq.score(detector, rows, raw=True),
-            "accept": jaxuq.accept(detector, rows),
-            **{f"part/{layer}": part for layer, part in parts.items()},
-        }
-        for detect in ("errors", "novelty"):
-            found[detect] = jaxuq.score(detector, rows, raw=True, detect=detect)
-        if "p_value" in stored:
-            found["p_value"] = jaxuq.p_value(detector, rows)
+        found, evaluation = scored(detector, rows)
+        found |= {detect: evaluation.raw(detect) for detect in ("errors", "novelty")}
         if "label_set" in stored:
             assessment = jaxuq.assess(detector, rows)
             for field in ("familiarity", "reason", "p_correct", "probabilities"):

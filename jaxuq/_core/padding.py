@@ -34,7 +34,8 @@ def rearrange(change: Callable[[Any], T], tree: PyTree) -> T:
     On a CPU it gets NumPy views of their memory, since XLA would compile each shape.
     """
     arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
-    if not is_local(arrays) or any(x.device.platform != "cpu" for x in arrays):
+    devices = (device for x in arrays for device in x.devices())
+    if not is_local(arrays) or any(d.platform != "cpu" for d in devices):
         return change(tree)
     device = next((x.sharding for x in arrays if x.committed), None)
     return jax.device_put(change(jax.device_get(tree)), device)

@@ -104,5 +104,11 @@ def test_each_function_gives_its_part_under_jit_and_vmap(detector):
         )
 
 
+def test_raw_scores_and_parts(detector):
+    scores = evaluate(detector, TEST).scores
+    found = (use(detector, TEST, raw=True) for use in (jaxuq.score, jaxuq.explain))
+    chex.assert_trees_all_close(tuple(found), scores[:2], atol=1e-4, rtol=1e-4)
+
+
 def test_half_precision(method):
     checks.half_precision(checks.Case(method))
