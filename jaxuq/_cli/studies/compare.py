@@ -110,15 +110,17 @@ def _experiments(
     if values["holdout"].present and not names.keys() & problems.PROBLEMS.keys():
         raise InputError("The pretrained problems have fixed splits. Drop --holdout.")
     images = problems.Library(values.dataset, values.fashion, values.resnet18, out)
-    sources = {x: values[x].value for x in ("minilm", "resnet18", "sst2", "distilbert")}
-    models = pretrained.Library(out, values.cifar100, **sources)
+    texts = values.sst2, values.distilbert
+    models = pretrained.Library(
+        out, values.cifar100, values.minilm, values.resnet18, *texts
+    )
     load = functools.cache(
         functools.partial(images.load, developing=values.development)
     )
     say("reading the data, and running any backbone once")
     cells: list[tuple[str, int]] = []
     for name in names:
-        data = {**problems.PROBLEMS, **pretrained.PROBLEMS}[name].data
+        data = (problems.PROBLEMS.get(name) or pretrained.PROBLEMS[name]).data
         try:
             if name in pretrained.PROBLEMS:
                 models.check([name])

@@ -76,7 +76,9 @@ class TrustScore(ByClass):
 
         layers = sample.activations.layers.items()
         banks = {name: [stacked(x, group) for group in groups] for name, x in layers}
-        return State(np.int32(counts), np.concatenate(groups, dtype=np.int32), banks)
+        return State(
+            counts.astype(np.int32), np.concatenate(groups, dtype=np.int32), banks
+        )
 
     def evaluate(self, state: State, activations: Activations) -> Scores:
         own = state.classes[:, None] == self.output.predict(activations.logits)[None]

@@ -96,6 +96,8 @@ def _ranking(rows: pd.DataFrame) -> list[str]:
     if ours and len(peers(rows)):
         leads = {f"{m}, {x}": lead(rows, x, m) for m in ours for x in asked}
         found.insert(0, _leads("Lead over the best peer", leads))
+    accuracy = means(rows, "accuracy").mean().map(tables.number)
+    found.append(tables.markdown(["Model", *accuracy.index], [["Accuracy", *accuracy]]))
     if "calibration_error" in rows:
         found.append(_calibration(rows))
     return found

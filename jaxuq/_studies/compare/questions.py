@@ -36,7 +36,7 @@ def junk(method: str, experiment: Experiment) -> Iterator[resume.Row]:
 def rows(question: str, method: str, experiment: Experiment) -> list[resume.Row]:
     """The rows of `method` for one of `NAMES`, if it is asked that question."""
     if question == "auroc":
-        # Earlier files hold these peers at one setting, on the last layer alone.
+        # The files of release 0.1 hold these peers at one setting, on one layer.
         version = " at its best" * method.startswith(("mahalanobis", "gen"))
         return experiment.rows(question, method, ranking.measure, version)
     if question == "junk" and method in ("default", "neighbors", "softmax"):

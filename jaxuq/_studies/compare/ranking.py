@@ -94,8 +94,12 @@ def _mahalanobis(method: str, experiment: Experiment) -> Iterator[resume.Row]:
 def measure(method: str, experiment: Experiment) -> Iterator[resume.Row]:
     """The rows of `method`. A peer is given the layers and settings that suit it."""
     train, held_out, test, last, _ = experiment.trial()
+    count, width = train.activations.layers[last].shape
     if method.startswith("mahalanobis"):
         yield from _mahalanobis(method, experiment)
+    elif method in ("vim", "sirc") and 2 < count <= width // 2:
+        detector = experiment.fitted(method, dimensions=count // 2)
+        yield {"method": method, **_ranks(detector, test)}
     elif method == "trust":
         layers = dict.fromkeys([last, *train.activations.layers])
         best = _best((experiment.fitted(method, layers=x) for x in layers), held_out)
@@ -106,7 +110,9 @@ def measure(method: str, experiment: Experiment) -> Iterator[resume.Row]:
         tried = [experiment.fitted(method).retune(top=top) for top in tops]
         found = {detector.method: _ranks(detector, test) for detector in tried}
         # Held-out rows cannot tell what suits novel ones, so there the best counts.
-        row = {x: max(ranks[x] for ranks in found.values()) for x in QUESTIONS}
+        row: resume.Row = {
+            x: max(ranks[x] for ranks in found.values()) for x in QUESTIONS
+        }
         errors = found[_best(tried, held_out).method]["errors"]
         yield {"method": method, **row, "errors": errors}
     else:

@@ -92,6 +92,21 @@ def test_the_trust_score_reads_the_layer_that_held_out_rows_favour(experiment):
     assert found["errors"] == aurocs(jaxuq.TrustScore(layers="early"))["errors"]
 
 
+@pytest.mark.parametrize("method", ["vim", "sirc"])
+def test_few_rows_of_a_wide_layer_leave_a_residual(tmp_path, method):
+    def widened(rows):
+        noise = np.random.default_rng(0).normal(size=(len(rows.labels), 40))
+        layer = np.float32(np.hstack([rows.activations.layers["last"], noise]))
+        wide = jaxuq.Activations({"last": layer}, rows.activations.logits)
+        return rows._replace(activations=wide)
+
+    trial = Trial(
+        widened(TRIAL.train.take(slice(24))), None, widened(TRIAL.test), "last"
+    )
+    found = ask("auroc", method, Experiment("wide", 0, tmp_path, "key", lambda: trial))
+    assert found["novelty"].between(0, 1).tolist() == [True]
+
+
 def test_gen_gets_its_best_top(experiment):
     def ranks(rows, top):
         p = -np.sort(-special.softmax(rows.activations.logits.astype(float), 1))
@@ -129,7 +144,7 @@ def test_the_defaults_are_asked_every_question(experiment):
     expected = [roc_auc_score(known.correct, softmax)] * 4
     np.testing.assert_allclose(few["softmax_errors"], expected, atol=1e-4)
     assert few["errors"].nunique() >= 2
-    assert leads.text(rows).count("\n\n") == 7
+    assert leads.text(rows).count("\n\n") == 8
 
 
 def test_only_our_rows_are_measured_again_when_the_code_changes(tmp_path, monkeypatch):
