@@ -35,7 +35,7 @@ def rearrange(change: Callable[[Any], T], tree: PyTree) -> T:
     """
     arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
     devices = (device for x in arrays for device in x.devices())
-    if not is_local(arrays) or any(d.platform != "cpu" for d in devices):
+    if not (arrays and is_local(arrays) and all(d.platform == "cpu" for d in devices)):
         return change(tree)
     device = next((x.sharding for x in arrays if x.committed), None)
     return jax.device_put(change(jax.device_get(tree)), device)
@@ -70,13 +70,13 @@ def chunks(rows: T, most: int = SIZES[-1]) -> Iterator[tuple[T, int | None]]:
     fitting = _MOST_VALUES * count // max(sum(x.size for x in leaves), 1)
     sizes = [x for x in (*SIZES, most) if x <= min(most, max(fitting, 1))]
     size = next((x for x in sizes if x >= count), sizes[-1])
-    if size == count:
-        on_host = any(isinstance(x, np.ndarray) for x in leaves)
-        yield jax.device_put(rows) if on_host else rows, None
-        return
+    on_host = any(isinstance(x, np.ndarray) for x in leaves)
     for start in range(0, count, size):
-        chunk = rearrange(functools.partial(_cut, start, size), rows)
-        yield chunk, min(size, count - start)
+        chunk, real = rows, None
+        if size != count:
+            chunk = rearrange(functools.partial(_cut, start, size), rows)
+            real = min(size, count - start)
+        yield jax.device_put(chunk) if on_host else chunk, real
 
 
 def in_chunks(function: Callable[[Any], T], rows: PyTree, most: int = SIZES[-1]) -> T:

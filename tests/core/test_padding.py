@@ -8,6 +8,7 @@ from support import blobs
 
 import jaxuq
 from jaxuq._core import padding
+from jaxuq._detector import path
 
 ROWS, LABELS = blobs(5000, widths=(7,))
 
@@ -67,3 +68,9 @@ def test_a_call_computes_only_what_it_returns(guard):
 
     assert "while" in program(jaxuq.p_value)  # The search among held-out scores.
     assert "while" not in program(jaxuq.score)
+
+
+def test_positions_in_numpy_reach_the_device_a_chunk_at_a_time(guard):
+    rows, _ = path.admit(guard, jax.tree.map(lambda x: x.reshape(50, 100, -1), ROWS))
+    assert np.shares_memory(rows.logits, ROWS.logits)
+    assert isinstance(rows.logits, np.ndarray)
