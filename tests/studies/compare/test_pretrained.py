@@ -97,15 +97,16 @@ def test_images_are_encoded_once_for_all_splits(command, tmp_path, monkeypatch):
         images = colours[labels] + random.integers(-40, 40, (count, 4, 4, 3))
         np.savez(tmp_path / name, images=images.astype(np.uint8), labels=labels)
     flags = "--problems=cifar", f"--cifar100={tmp_path}", "--methods=softmax,knn1"
+    flags = *flags, "--questions=auroc"
     first = command("compare", *flags, f"--out={tmp_path}").out
     rows = pd.read_csv(tmp_path / "pretrained.csv").query("method == 'knn1'")
     assert list(rows["split"]) == [0, 1, 2]
     assert rows["novelty"].nunique() == 3
     assert (rows["accuracy"] > 0.5).all()  # Three times chance.
-    assert len(list(tmp_path.glob("activations/cifar*"))) == 1
-    monkeypatch.delattr(backbone, "encode")
+    assert len(list(tmp_path.glob("activations/cifar*"))) == 2  # With the junk.
+    monkeypatch.setattr(backbone, "encode", pytest.fail)
     monkeypatch.delattr(transfer, "linear_head")
-    monkeypatch.delattr(ranking, "measure")
+    monkeypatch.setattr(ranking, "measure", pytest.fail)
     assert command("compare", *flags, f"--out={tmp_path}").out == first
 
 
