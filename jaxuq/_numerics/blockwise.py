@@ -10,7 +10,7 @@ from jaxuq._core.types import Array, PyTree
 
 _LARGEST_BLOCK = 512
 _SYMBOLIC_BLOCK = 32
-_FETCH = 64  # Rows that take about as long as starting on a block's matrix.
+_FETCH = 32  # Rows that take about as long as starting on a block's matrix.
 
 
 def map_blocks(

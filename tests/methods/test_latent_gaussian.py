@@ -26,7 +26,7 @@ def fitted(covariance, widths):
     return detector, Reference(train, labels, method), test
 
 
-# A width of 140 is cut into two uneven panels.
+# A width of 140 is cut into uneven panels.
 CASES = ("full", (6, 10)), ("shared", (6, 10)), ("full", (140,))
 
 
