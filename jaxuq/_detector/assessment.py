@@ -116,6 +116,12 @@ def class_scores(
     return probabilities.log_probabilities(logits, are_probabilities)
 
 
+def _is_junk(calibration: Calibration, found: Evaluation) -> jax.Array:
+    if calibration.junk_limit is None or found.scores.support is None:
+        return jnp.zeros_like(found.valid)
+    return found.valid & (found.scores.support < calibration.junk_limit)
+
+
 def _assess(detector: Detector, rows: Rows) -> Assessment:
     found, calibration = judge(detector, rows), _calibration(detector, "assess")
     predicted, valid = answers(detector, found), found.valid
@@ -128,8 +134,9 @@ def _assess(detector: Detector, rows: Rows) -> Assessment:
     level = 1 - dict(calibration.goal).get("keep", 0.95)
     classifies = detector.method.output == CLASSES
     novel = (familiarity <= level) & (classifies and detector.method.needs_layers)
+    junk = _is_junk(calibration, found)
     reason = jnp.select(
-        [~valid, found.verdict.accepted, novel],
+        [~valid, found.verdict.accepted, novel | junk],
         [Reason.INVALID.value, Reason.ACCEPTED.value, Reason.NOVEL.value],
         Reason.AMBIGUOUS.value,
     )
@@ -139,11 +146,14 @@ def _assess(detector: Detector, rows: Rows) -> Assessment:
     logs = class_scores(detector, found, rows, labelled.are_probabilities)
     scaling = labelled.scaling
     right = probabilities.p_correct(scaling, logs, predicted, found.raw("errors"))
+    chance = 1 / logs.shape[1]
+    right = jnp.where(junk, jnp.minimum(right, chance), right)
     result = dataclasses.replace(result, _p_correct=jnp.where(valid, right, 0))
     if not classifies:
         return result
-    logs = probabilities.tempered(logs, scaling.inverse_temperature)
-    return dataclasses.replace(result, _probabilities=jnp.exp(logs))
+    shares = jnp.exp(probabilities.tempered(logs, scaling.inverse_temperature))
+    shares = jnp.where(junk[:, None], chance, shares)
+    return dataclasses.replace(result, _probabilities=shares)
 
 
 def assess(detector: Detector, activations: Activations) -> Assessment:
@@ -153,6 +163,10 @@ def assess(detector: Detector, activations: Activations) -> Assessment:
     `max_error`), and otherwise `AMBIGUOUS`, as it always is for a method that reads the
     logits alone or learns from marks. An `INVALID` row, which is padding or cannot be
     scored, has a `p_correct` and a familiarity of 0, and uniform probabilities.
+
+    The default method also tells junk, which lies far from all training rows. Rejected
+    junk is `NOVEL`, and all junk has the probabilities of a guess. Up to 1% of familiar
+    rows are taken for junk too.
 
     Args:
       detector: A classifier's, from `calibrate`. `p_correct` and `probabilities` need
@@ -172,7 +186,11 @@ def _label_set(detector: Detector, rows: Rows, coverage: float) -> jax.Array:
     by_label = conformal.lower_bounds(labelled.by_label, coverage)
     group = calibration.group(found.verdict.prediction)
     least = jnp.minimum(by_prediction[group][:, None], by_label[None])
-    return (logs >= least) | ~found.valid[:, None]
+    sets = (logs >= least) | ~found.valid[:, None]
+    # Junk never gets one confident class. A set that grows keeps its guarantee.
+    overconfident = _is_junk(calibration, found) & (sets.sum(1) == 1)
+    rest = jnp.where(sets, -jnp.inf, logs)
+    return sets | (overconfident[:, None] & (rest == rest.max(1, keepdims=True)))
 
 
 def label_set(
@@ -184,7 +202,7 @@ def label_set(
     assumptions of `calibrate`. With `per_class` that holds within each true class and
     within each predicted class. The sets are split-conformal on the class probabilities
     (Sadinle, Lei and Wasserman, 2019), so one may be empty. That of a row that cannot
-    be scored has every class.
+    be scored has every class, and that of junk never has just one.
 
     Args:
       detector: A classifier's, from `calibrate` with `labels`.

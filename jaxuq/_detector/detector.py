@@ -41,6 +41,7 @@ class Calibration:
       learned: The fields of the state that `Method.learn` replaced.
       labelled: None without a classifier's labels.
       inputs: How many inputs the rows came from, `[1]`, if any gave several positions.
+      junk_limit: A row is junk if its `Scores.support` is less, `[1]`.
     """
 
     threshold: Array
@@ -52,6 +53,7 @@ class Calibration:
     learned: dict[str, PyTree] | None = None
     labelled: ClassCalibration | None = None
     inputs: Array | None = None
+    junk_limit: Array | None = None
 
     def group(self, prediction: jax.Array) -> jax.Array:
         """Which threshold applies to each row."""

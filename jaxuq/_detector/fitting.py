@@ -31,13 +31,13 @@ def fit(
         `[n, 1]`, or one-hot. Those of -100 are ignored. For `LatentRegression`, the
         targets, and for `Probe`, whether each answer is right.
       method: The settings, such as `LatentGaussian(alpha=3, beta=50)`. The default is
-        the recommended method, now `LatentDistances()`; with no labels it is
+        now `LatentDistances(rare_classes="warn")`, or with no labels
         `LatentNeighbors()`. A later release may improve on them: name a method to keep
         it.
 
     Raises:
-      ValueError: For rows that are not finite, labels out of range, a class with too
-        few rows, or a fit too large for the memory.
+      ValueError: For rows that are not finite, labels out of range, too few rows, or a
+        fit too large for the memory.
     """
     _check_method(method)
     return _fit(Source(lambda: [(activations, labels)]), method, one_batch=True)
@@ -72,7 +72,7 @@ def default_method(labelled: bool, classes: int) -> Method:
         return LatentNeighbors()
     if classes > _MOST_CLASSES:
         return Probe(labels="classes")
-    return LatentDistances()
+    return LatentDistances(rare_classes="warn")
 
 
 def _check_method(method: Method | None) -> None:

@@ -12,6 +12,7 @@ from jaxuq._detector.scoring import LOWEST, Evaluation
 from jaxuq._numerics import conformal
 
 _CANDIDATES = 32  # Thresholds that the error bound tries, sharing its risk equally.
+_JUNK_SHARE = 0.01  # The most held-out rows that `assess` may take for junk.
 _MARGIN, _TIED_MARGIN = 5e-5, 2e-2  # Of the scores' spread.
 
 
@@ -132,4 +133,10 @@ def for_groups(
     if found.scores.novelty is not None:
         separate = np.asarray(found.scores.novelty)
         novelty = conformal.ranked(separate, group, groups, _lowered).scores
-    return Calibration(least, scores, counts, tuple(goal.items()), novelty=novelty)
+    limit = None
+    if found.scores.support is not None:
+        # A network that overfits has new rows farther out than its training rows.
+        support = np.where(found.valid, found.scores.support, 0)
+        limit = np.minimum(np.quantile(support, [_JUNK_SHARE]), 0).astype(np.float32)
+    asked = tuple(goal.items())
+    return Calibration(least, scores, counts, asked, novelty=novelty, junk_limit=limit)

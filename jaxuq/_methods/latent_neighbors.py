@@ -13,13 +13,12 @@ from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
 from jaxuq._methods.protocol import Method
 from jaxuq._methods.registry import register_method
-from jaxuq._methods.shared import settings, validation
-from jaxuq._numerics import knn, matrices, weighted
+from jaxuq._methods.shared import lengths, settings, validation
+from jaxuq._numerics import knn, matrices, pca, weighted
 from jaxuq._numerics.knn import Bank
 
 _FEWEST_ROWS = 8
 _LEAST_SHARE = 0.05  # Of the largest. A layer with less is not kept.
-_LEAST_VARIANCE = 1e-12  # Of unit-length rows. Less is rounding.
 
 # Saved detectors are scored with this, so it never changes.
 _DISTANCE_FLOOR = 1e-4  # Of the total variance.
@@ -30,6 +29,7 @@ class Layer(NamedTuple):
     bank: Bank
     variance: Array  # [1], the mean squared distance of its rows from their mean
     share: Array  # [1]
+    usual_lengths: lengths.Range | None = None
 
 
 @saved_as("neighbors.Neighbors")
@@ -43,15 +43,6 @@ def _log_contrast(bank: Bank, variance: Array, rows: Array) -> jax.Array:
     floor = _DISTANCE_FLOOR * variance
     offsets = knn.offsets(bank, 1, matrices.normalized(rows), floor)
     return jnp.log(variance / (jnp.square(offsets).sum(1) + floor))
-
-
-def _spectrum(rows: np.ndarray) -> tuple[np.ndarray, float]:
-    """The total variance, `[1]`, and the participation ratio `(Σλ)² / Σλ²`."""
-    centred = rows - rows.mean(0, dtype=np.float64).astype(np.float32)
-    covariance = (centred.T @ centred).astype(np.float64) / len(rows)
-    total = np.trace(covariance)
-    ratio = total**2 / (np.square(covariance).sum() + _LEAST_VARIANCE**2)
-    return np.array([total + _LEAST_VARIANCE], np.float32), ratio
 
 
 def _quality(contrasts: np.ndarray, weights: np.ndarray, dimensions: float) -> float:
@@ -71,7 +62,8 @@ class LatentNeighbors(Method):
     In each layer, rows are scaled to unit length. A row's contrast is their total
     variance over its squared distance to the nearest training row. The raw score is the
     weighted mean of the layers' log contrasts, shifted to be above 0 for 95% of some
-    training rows that were set aside.
+    training rows that were set aside. A row far shorter or longer than the training
+    rows, as zeros are, is penalised.
 
     A layer's weight is the square of its median contrast times the participation ratio
     of its covariance. So layers count whose rows cluster in many dimensions, and not
@@ -114,7 +106,7 @@ class LatentNeighbors(Method):
         variances, contrasts, quality = {}, {}, {}
         for name, x in layers.items():
             rest = np.asarray(matrices.normalized(x[~held]))
-            variances[name], dimensions = _spectrum(rest)
+            variances[name], dimensions = pca.spectrum(rest)
             found = _log_contrast(knn.bank(rest, 1), variances[name], x[held])
             contrasts[name] = np.asarray(found)
             quality[name] = _quality(contrasts[name], weights, dimensions)
@@ -126,22 +118,19 @@ class LatentNeighbors(Method):
             for k, x in quality.items()
         }
         total = np.sum([share * contrasts[k] for k, share in shares.items()], 0)
-        kept = {
-            name: Layer(
-                knn.bank(matrices.normalized(layers[name]), 1), variances[name], x
-            )
-            for name, x in shares.items()
-        }
+        kept = {}
+        for name, share in shares.items():
+            rows = np.asarray(layers[name])
+            bank = knn.bank(matrices.normalized(rows), 1)
+            kept[name] = Layer(bank, variances[name], share, lengths.fit(rows))
         return Neighbors(kept, validation.threshold(total, weights))
 
     def evaluate(
         self, state: Neighbors, activations: Activations
     ) -> dict[str, jax.Array]:
-        return {
-            name: share
-            * (
-                _log_contrast(bank, variance, activations.layers[name])
-                - state.threshold
-            )
-            for name, (bank, variance, share) in state.layers.items()
-        }
+        def part(layer: Layer, rows: Array) -> jax.Array:
+            contrast = _log_contrast(layer.bank, layer.variance, rows)
+            penalty = lengths.penalty(layer.usual_lengths, rows)
+            return layer.share * (contrast - state.threshold) - penalty
+
+        return {k: part(x, activations.layers[k]) for k, x in state.layers.items()}

@@ -16,7 +16,7 @@ from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
 from jaxuq._methods.protocol import Method, Scores, scores_of, summed
 from jaxuq._methods.registry import register_method
-from jaxuq._methods.shared import settings, validation
+from jaxuq._methods.shared import lengths, settings, validation
 from jaxuq._numerics import knn, matrices, pca
 from jaxuq._numerics.knn import Bank
 from jaxuq._numerics.pca import Principal
@@ -26,9 +26,7 @@ _FEWEST_ROWS = 8
 _SLOPES = 0.1, 0.5  # At the greatest, an interval is as wide as the distance is long.
 
 # Saved detectors are scored with this, so it never changes.
-_DISTANCE_FLOOR = (
-    1e-4  # Added to squared distances, which rounding would otherwise decide.
-)
+_DISTANCE_FLOOR = 1e-4  # Added to squared distances, or rounding would decide them.
 
 
 @saved_as("regression.Outputs")
@@ -46,6 +44,7 @@ class State(NamedTuple):
     principal: dict[str, Principal]
     banks: dict[str, Bank]
     threshold: Array  # [1]
+    usual_lengths: dict[str, lengths.Range] | None = None
 
 
 @jax.jit
@@ -80,6 +79,7 @@ class LatentRegression(Method):
     distance to the `k`-th nearest of those rows there, the raw score is the mean over
     layers of `−log d²`. There are no bins, so it is continuous. The score is its
     sigmoid, shifted to be above 0.5 for 95% of some training rows that were set aside.
+    A row far shorter or longer than the training rows, as zeros are, is penalised.
 
     Attributes:
       k: Which neighbour to measure to.
@@ -125,8 +125,10 @@ class LatentRegression(Method):
         size = np.maximum(np.abs(mean), matrices.LEAST_VARIANCE**0.5)
         found = mean, np.where(spread > 0, spread, size), np.zeros_like(mean)
         outputs = Outputs(*np.array(found, np.float32))
-        state = State(outputs, {}, {}, np.zeros(1, np.float32))
-        for name, layer in sample.activations.layers.items():
+        layers = sample.activations.layers
+        usual = {name: lengths.fit(np.asarray(x[~held])) for name, x in layers.items()}
+        state = State(outputs, {}, {}, np.zeros(1, np.float32), usual)
+        for name, layer in layers.items():
             rows = np.asarray(layer[good])
             principal = state.principal[name] = pca.fit(rows, _AXES)
             points, _ = _embed(outputs, principal, rows, predictions[good])
@@ -149,9 +151,9 @@ class LatentRegression(Method):
             points, off = _embed(state.outputs, principal, rows, predictions)
             offsets = knn.offsets(bank, self.k, points, _DISTANCE_FLOOR)
             squared = jnp.square(offsets).sum(1) + off
-            return -(jnp.log(squared + _DISTANCE_FLOOR) + state.threshold) / len(
-                state.banks
-            )
+            nearness = -jnp.log(squared + _DISTANCE_FLOOR) - state.threshold
+            penalty = lengths.penalty((state.usual_lengths or {}).get(name), rows)
+            return (nearness - penalty) / len(state.banks)
 
         parts = {name: part(name, activations.layers[name]) for name in state.banks}
         return summed(parts)

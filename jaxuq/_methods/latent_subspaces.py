@@ -1,4 +1,4 @@
-"""The recommended method: typical of the predicted class, and unlike the others."""
+"""One score for a row that is typical of the predicted class, and unlike the others."""
 
 import dataclasses
 import functools
@@ -14,43 +14,26 @@ from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
 from jaxuq._methods.protocol import Scores, summed
 from jaxuq._methods.registry import register_method
-from jaxuq._methods.shared import settings, validation
+from jaxuq._methods.shared import directions, settings, validation
 from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass
-from jaxuq._numerics import (
-    local_pca,
-    matrices,
-    pca,
-    weighted,
-)
+from jaxuq._methods.shared.directions import Directions
+from jaxuq._numerics import local_pca, matrices, weighted
 from jaxuq._numerics.gaussian import Gaussians, own_log_kernel
 from jaxuq._numerics.local_pca import Patches
-from jaxuq._numerics.pca import Principal
 
-_GAUSSIAN_AXES, _PATCH_AXES = 256, 128
+_GAUSSIAN_AXES, _PATCH_AXES, _RANK = 256, 128, 15
 _RIDGE = 0.003  # Of a class's mean variance.
 _ALL_PATCHES = 320  # Shared among the classes, though each gets at least one.
 _LEAST_SHARE = 0.2  # Of the largest. A layer with less is not evaluated.
 
 # Saved detectors are scored with these, so they never change.
-_LENGTH_WEIGHT = 0.25
-_DISTANCE_FLOOR = (
-    1e-3  # Added to squared distances, which rounding would otherwise decide.
-)
+_DISTANCE_FLOOR = 1e-3  # Added to squared distances, or rounding would decide them.
 _MAX_DISTANCE = 1e6  # The squared distance to a class that has no rows.
 
 
-@saved_as("subspaces.Chart")
-class Chart(NamedTuple):
-    """From a layer's units to coordinates whose mean squared length is about 1."""
-
-    live: Array  # [width], 0 for a unit that was zero in every training row
-    length: Array  # [1], the median length of a row
-    principal: Principal
-
-
-@saved_as("subspaces.Geometry")
+@saved_as("subspaces.Geometry", directions="chart")
 class Geometry(NamedTuple):
-    chart: Chart
+    directions: Directions
     gaussians: Gaussians
     patches: Patches
 
@@ -79,20 +62,11 @@ class _Measures(NamedTuple):
     nearest: Array  # [n], the class of the nearest patch
 
 
-@jax.jit
-def _polar(live: Array, typical: Array, rows: Array) -> jax.Array:
-    """Each row's direction, with the logarithm of its length as one more column."""
-    squares = jnp.square(rows * live[None]).sum(1, keepdims=True)
-    length = jnp.sqrt(squares + jnp.square(1e-3 * typical[None]) + matrices.TINY)
-    return jnp.hstack([rows / length, _LENGTH_WEIGHT * jnp.log(length / typical[None])])
-
-
-@jax.jit
-def _coordinates(principal: Principal, polar: Array) -> tuple[jax.Array, jax.Array]:
+def _coordinates(fitted: Directions, rows: Array) -> tuple[Array, Array]:
     """Half-whitened, so that neither the strongest axes nor the weakest dominate."""
-    coordinates, leftover = pca.project(principal, polar, rough=True)
-    deviations = jnp.sqrt(principal.variances)
-    return coordinates * jax.lax.rsqrt(deviations * deviations.sum())[None], leftover
+    coordinates, leftover, _ = directions.project(fitted, rows)
+    deviations = fitted.principal.variances**0.5
+    return coordinates * ((deviations * deviations.sum()) ** -0.5)[None], leftover
 
 
 def _class_gaussians(groups: list[np.ndarray], shared: bool) -> Gaussians:
@@ -119,14 +93,12 @@ def _class_gaussians(groups: list[np.ndarray], shared: bool) -> Gaussians:
 def _measure(
     geometry: Geometry, fitted: Array, predicted: Array, rows: Array
 ) -> _Measures:
-    (live, length, principal), gaussians, patches = geometry
-    z, leftover = _coordinates(principal, _polar(live, length, rows))
-    mahalanobis = leftover - 2 * own_log_kernel(gaussians, z, predicted)
+    z, leftover = _coordinates(geometry.directions, rows)
+    mahalanobis = leftover - 2 * own_log_kernel(geometry.gaussians, z, predicted)
 
-    distances = (
-        local_pca.squared_distances(patches, z[:, : patches.centres.shape[-1]])
-        + _DISTANCE_FLOOR
-    )
+    patches = local_pca.affine(geometry.patches)
+    leading = z[:, : len(patches.slopes)]
+    distances = local_pca.squared_distances(patches, leading) + _DISTANCE_FLOOR
     distances = jnp.where(fitted[None], distances, _MAX_DISTANCE)
     own = jax.nn.one_hot(predicted, len(fitted), dtype=bool)
     nearest_other = jnp.where(own, _MAX_DISTANCE, distances).min(1)
@@ -176,7 +148,7 @@ def _standardised(weight: Weight, terms: Array) -> Array:
 @register_method("subspaces")
 @dataclasses.dataclass(frozen=True)
 class LatentSubspaces(ByClass):
-    """The recommended method, which catches both wrong answers and novel inputs.
+    """One score for both wrong answers and novel inputs, from each layer apart.
 
     In each layer, rows are scaled to unit length and reduced to their principal axes.
     Two things are measured there:
@@ -210,21 +182,16 @@ class LatentSubspaces(ByClass):
         settings.check_count(self, "patches")
 
     def _geometry(self, rows: Array, labels: np.ndarray, classes: int) -> Geometry:
-        live = np.any(rows, 0).astype(np.float32)
-        lengths = np.linalg.norm(rows, axis=1)
-        typical = np.median(lengths) or lengths.mean() or matrices.LEAST_VARIANCE**0.5
-        length = np.array([typical], np.float32)
-        polar = np.asarray(_polar(live, length, rows))
-        principal = pca.fit(polar, _GAUSSIAN_AXES)
-        z = np.asarray(_coordinates(principal, polar)[0])
+        fitted = directions.fit(np.asarray(rows), _GAUSSIAN_AXES)
+        z = np.asarray(_coordinates(fitted, rows)[0])
         groups = np.split(z, np.searchsorted(labels, np.arange(1, classes)))
         groups = [x if len(x) else z[:1] for x in groups]  # Such a class is rejected.
         shared = self.rows // classes < 2 * _GAUSSIAN_AXES
         patches = min(self.patches, max(1, _ALL_PATCHES // classes))
         return Geometry(
-            Chart(live, length, principal),
+            fitted,
             _class_gaussians(groups, shared),
-            local_pca.fit([x[:, :_PATCH_AXES] for x in groups], patches),
+            local_pca.fit([x[:, :_PATCH_AXES] for x in groups], patches, _RANK),
         )
 
     def fit(self, sample: Sample) -> State:

@@ -31,6 +31,8 @@ class Scores(NamedTuple):
       novelty: A raw score for out-of-distribution inputs alone. By default, `raw`.
       log_probabilities: `[n, classes]`, for `assess` and `label_set`. By default they
         come from the logits.
+      support: Below 0 for junk: a row outside the support of the training data, about
+        which the model's output says nothing. `assess` and `label_set` read it.
     """
 
     raw: jax.Array
@@ -40,6 +42,7 @@ class Scores(NamedTuple):
     errors: jax.Array | None = None
     novelty: jax.Array | None = None
     log_probabilities: jax.Array | None = None
+    support: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,14 +1,19 @@
 """Applying a function to rows in blocks of one static shape."""
 
 import math
+import operator
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxuq._core.types import Array, PyTree
 
-_LARGEST_BLOCK = 512
+T = TypeVar("T")
+
+_LARGEST_BLOCK = _HOST_BLOCK = 512
 _SYMBOLIC_BLOCK = 32
 _FETCH = 32  # Rows that take about as long as starting on a block's matrix.
 
@@ -26,6 +31,15 @@ def map_blocks(
     blocks = jnp.minimum(jnp.arange(steps * size), n - 1).reshape(steps, size)
     results = jax.lax.map(lambda block: function(rows[block]), blocks)
     return jax.lax.dynamic_slice_in_dim(jax.lax.collapse(results, 0, 2), 0, n)
+
+
+def map_host_blocks(function: Callable[[PyTree], T], rows: PyTree) -> T:
+    """`function(rows)` for a pytree of NumPy arrays, in blocks that stay in cache."""
+    found = [
+        function(jax.tree.map(operator.itemgetter(slice(i, i + _HOST_BLOCK)), rows))
+        for i in range(0, len(jax.tree.leaves(rows)[0]), _HOST_BLOCK)
+    ]
+    return jax.tree.map(lambda *blocks: np.concatenate(blocks), *found)
 
 
 def sum_blocks(

@@ -8,7 +8,6 @@ not grow with the training set.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,12 +16,11 @@ from jaxuq._core.types import Array
 from jaxuq._numerics import clustering, matrices
 from jaxuq._numerics.blockwise import map_blocks
 
-_RANK = 15
-_FEWEST_ROWS = 4 * _RANK  # For each patch of a class.
-_OVERLAP = 2  # Patches that a row belongs to, on average.
+FEWEST_ROWS = 60  # For each patch of a class that has several.
+_OVERLAP = 2  # Patches that a row belongs to, on average, where there are many.
 _SHRINK = 0.5  # Of a patch's mean variance. An axis with this much is half free.
 _POWER_STEPS, _SPARE_AXES = 4, 4
-_BLOCK = 256
+_BLOCK = 128
 
 
 @saved_as("subspaces.Patches")
@@ -31,6 +29,18 @@ class Patches(NamedTuple):
 
     centres: Array  # [classes, patches, width]
     axes: Array  # [rank, classes, patches, width]
+
+
+@saved_as("distances.Patches")
+class AffineMaps(NamedTuple):
+    """`Patches` in the form that one product evaluates.
+
+    With `t = z slopes − offsets`, the squared distance is `‖z‖² + t[0] − ‖t[1:]‖²`.
+    The width comes first, or XLA would transpose all the slopes in every call.
+    """
+
+    slopes: Array  # [width, 1 + rank, classes, patches]
+    offsets: Array  # [1 + rank, classes, patches]
 
 
 def _leading(covariances: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,39 +52,56 @@ def _leading(covariances: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray
     return variances[:, -rank:].clip(0), basis @ turn[..., -rank:]
 
 
-def _of_class(rows: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _of_class(
+    rows: np.ndarray, landmarks: np.ndarray, most: int, rank: int
+) -> tuple[np.ndarray, np.ndarray]:
     """`most` centres and sets of axes. A class with few rows repeats its patches."""
     width = rows.shape[1]
-    count = min(max(len(rows) // _FEWEST_ROWS, 1), most)
-    size = min(len(rows), _OVERLAP * len(rows) // count)
-    distances = clustering.shifted_distances(clustering.k_means(rows, count), rows)
+    count = min(max(len(rows) // FEWEST_ROWS, 1), most)
+    size = _OVERLAP * len(rows) // (count + 1)
+    distances = clustering.shifted_distances(clustering.k_means(landmarks, count), rows)
     near = rows[np.argpartition(distances, size - 1)[:, :size]]
     centres = near.mean(1)
     near -= centres[:, None]
     covariances = near.mT @ near / size
-    variances, axes = _leading(covariances, min(_RANK, width))
+    variances, axes = _leading(covariances, min(rank, width))
     shrinkage = _SHRINK * np.trace(covariances, axis1=1, axis2=2) / width + 1e-20
     axes *= np.sqrt(variances / (variances + shrinkage[:, None]))[:, None]
     repeated = np.arange(most) % count
     return centres[repeated], axes[repeated].transpose(2, 0, 1)
 
 
-def fit(groups: list[np.ndarray], most: int) -> Patches:
-    """At most `most` patches for each group of rows, none of which may be empty."""
-    centres, axes = zip(*(_of_class(rows, most) for rows in groups), strict=True)
+def fit(
+    groups: list[np.ndarray],
+    most: int,
+    rank: int,
+    landmarks: list[np.ndarray] | None = None,
+) -> Patches:
+    """At most `most` patches of `rank` axes for each group of rows. None may be empty.
+
+    The patches lie around the k-means centres of each group, or of its `landmarks`.
+    """
+    pairs = zip(groups, landmarks or groups, strict=True)
+    centres, axes = zip(*(_of_class(*pair, most, rank) for pair in pairs), strict=True)
     return Patches(np.stack(centres), np.stack(axes, 1))
 
 
-def squared_distances(patches: Patches, rows: jax.Array) -> jax.Array:
+def affine(patches: Patches) -> AffineMaps:
+    """The same patches, ready for `squared_distances`."""
+    xp, centres = patches.centres.__array_namespace__(), patches.centres[None]
+    slopes = xp.concat([-2 * centres, patches.axes])
+    offsets = (xp.concat([-centres, patches.axes]) * centres).sum(3)
+    return AffineMaps(xp.moveaxis(slopes, 3, 0).copy(), offsets)
+
+
+def squared_distances(patches: AffineMaps, rows: Array) -> Array:
     """From each of `rows`, `[n, width]`, to each class: `[n, classes]`."""
-    rank, classes, count, width = patches.axes.shape
-    centres, axes = (x.reshape(-1, width).T for x in patches)
-    origins = (patches.axes * patches.centres[None]).sum(-1).reshape(1, rank, -1)
+    xp, (slopes, offsets) = rows.__array_namespace__(), patches
 
-    def measure(block: jax.Array) -> jax.Array:
-        along = matrices.dot(block, axes).reshape(-1, *origins.shape[1:]) - origins
-        distances = jnp.square(centres).sum(0)[None] - 2 * matrices.dot(block, centres)
-        distances = (distances - jnp.square(along).sum(1)).reshape(-1, classes, count)
-        return distances.min(-1) + jnp.square(block).sum(1, keepdims=True)
+    def measure(block: Array) -> Array:
+        terms = matrices.product(block, slopes.reshape(len(slopes), -1))
+        terms = (terms - offsets.reshape(1, -1)).reshape(-1, *offsets.shape)
+        distances = (terms[:, 0] - xp.square(terms[:, 1:]).sum(1)).min(2)
+        return xp.maximum(distances + xp.square(block).sum(1, keepdims=True), 0)
 
-    return jnp.maximum(map_blocks(measure, rows, _BLOCK), 0)
+    return map_blocks(measure, rows, _BLOCK) if xp is jnp else measure(rows)

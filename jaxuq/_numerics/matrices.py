@@ -9,6 +9,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from jaxuq._core.types import Array
@@ -29,6 +30,13 @@ def _panels(width: int, most: int, least: int = _PANEL) -> list[tuple[int, int]]
 def dot(a: Array, b: Array) -> jax.Array:
     """A matrix product in full float32."""
     return jnp.dot(a, b, precision="highest")
+
+
+def product(a: Array, b: Array) -> Array:
+    """`dot`, except that two NumPy arrays stay in NumPy, which compiles nothing."""
+    return (
+        a @ b if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else dot(a, b)
+    )
 
 
 def lengths(rows: Array) -> jax.Array:

@@ -12,6 +12,8 @@ from jaxuq._core.types import Array
 from jaxuq._numerics import matrices
 
 _FLOOR = 0.01  # Of the mean variance. It is added to every variance.
+_ENOUGH_ROWS = 16_384
+_ROUNDING = 1e-12  # The variance that rounding gives rows of unit length.
 
 
 @saved_as("pca.Principal")
@@ -22,34 +24,53 @@ class Principal(NamedTuple):
     leftover: Array  # [1], the mean squared distance from the span of the axes
 
 
+def thinned(rows: np.ndarray) -> np.ndarray:
+    """Evenly spaced rows. More of them would hardly move the leading axes."""
+    return rows[:: -(-len(rows) // _ENOUGH_ROWS)]
+
+
+def _leading(centred: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest variances and their axes. Few wide rows need no covariance."""
+    rows, width = centred.shape
+    if count <= rows < width / 2:
+        _, values, axes = linalg.svd(centred, full_matrices=False)
+        return np.square(values[:count], dtype=np.float64) / rows, axes[:count].T
+    covariance = (centred.T @ centred).astype(np.float64) / rows
+    leading = max(width - count, 0), width - 1
+    variances, axes = linalg.eigh(covariance, subset_by_index=leading)
+    return variances[::-1].clip(0), axes[:, ::-1]
+
+
 def fit(rows: np.ndarray, dimensions: int) -> Principal:
     """Units that never vary get no axis, so any change in them counts as leftover."""
     width = rows.shape[1]
     mean = rows.mean(0, dtype=np.float64).astype(np.float32)
     centred = rows - mean
-    covariance = (centred.T @ centred).astype(np.float64) / len(rows)
-    leading = max(width - dimensions, 0), width - 1
-    variances, axes = linalg.eigh(covariance, subset_by_index=leading)
-    axes[np.diag(covariance) == 0] = 0
-    total = np.trace(covariance)
+    variances, axes = _leading(centred, dimensions)
+    axes[~centred.any(0)] = 0
+    total = np.einsum("nd,nd->n", centred, centred).mean(dtype=np.float64)
     size = max(np.square(mean, dtype=np.float64).mean(), matrices.LEAST_VARIANCE)
     floor = _FLOOR * (total / width or size)
     leftover = [max(total - variances.sum(), 0) + floor]
-    found = mean, axes[:, ::-1], variances[::-1].clip(0) + floor, leftover
+    found = mean, axes, variances + floor, leftover
     return Principal(*(np.ascontiguousarray(x, np.float32) for x in found))
 
 
-def project(
-    principal: Principal, rows: Array, rough: bool = False
-) -> tuple[jax.Array, jax.Array]:
-    """Coordinates on the axes, and the squared distance off them over its mean.
-
-    A `rough` one saves a product, and may be out by 1e-5 times the width.
-    """
+def project(principal: Principal, rows: Array) -> tuple[jax.Array, jax.Array]:
+    """Coordinates on the axes, and the squared distance off them over its mean."""
     centred = jnp.asarray(rows) - principal.mean[None]
     coordinates = matrices.dot(centred, principal.axes)
-    if rough:
-        off = jnp.square(centred).sum(1) - jnp.square(coordinates).sum(1)
-    else:
-        off = jnp.square(centred - matrices.dot(coordinates, principal.axes.T)).sum(1)
-    return coordinates, jnp.maximum(off, 0) / principal.leftover
+    off = jnp.square(centred - matrices.dot(coordinates, principal.axes.T)).sum(1)
+    return coordinates, off / principal.leftover
+
+
+def spectrum(rows: np.ndarray) -> tuple[np.ndarray, float]:
+    """Of rows of unit length: the total variance, `[1]`, and the dimensions they fill.
+
+    The second is the participation ratio `(Σλ)² / Σλ²` of the covariance's eigenvalues.
+    """
+    centred = rows - rows.mean(0, dtype=np.float64).astype(np.float32)
+    covariance = (centred.T @ centred).astype(np.float64) / len(rows)
+    total = np.trace(covariance)
+    ratio = total**2 / (np.square(covariance).sum() + _ROUNDING**2)
+    return np.array([total + _ROUNDING], np.float32), ratio

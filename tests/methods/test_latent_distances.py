@@ -1,13 +1,14 @@
 import jax
 import numpy as np
 import pytest
-from scipy import linalg, optimize, special
+from scipy import linalg, optimize, special, stats
 from sklearn.decomposition import PCA
 from support import blobs, copied
 
 import jaxuq
-from jaxuq._methods.distances import geometry, patches, pooling
-from jaxuq._methods.shared import validation
+from jaxuq._methods.distances import gaussians, geometry, novelty, stacking
+from jaxuq._methods.shared import directions
+from jaxuq._numerics import local_pca, pca
 
 TRAIN, LABELS = blobs(4200)
 TEST, TEST_LABELS = blobs(2048, seed=1)
@@ -29,25 +30,46 @@ def with_logits(rows, logits):
 
 
 def test_it_is_the_default_and_each_score_keeps_95_of_100_right_answers(detector):
-    assert detector.method == jaxuq.LatentDistances()
+    assert detector.method == jaxuq.LatentDistances(rare_classes="warn")
     for detect in QUESTIONS:
         accepted = raw(detector, TEST, detect) > 0
         assert accepted[RIGHT].mean() == pytest.approx(0.95, abs=0.025)
-        assert accepted[~RIGHT].mean() < 0.02
+        # A wrong answer is no sign that the input is novel.
+        assert accepted[~RIGHT].mean() == pytest.approx(
+            int(detect == "novelty"), abs=0.1
+        )
 
 
-@pytest.mark.parametrize("most_values", [2**26, 100], ids=["whole", "in blocks"])
-def test_the_chart_is_pca_of_directions_and_log_lengths(most_values, monkeypatch):
-    monkeypatch.setattr(geometry, "_MOST_VALUES", most_values)
-    rows = np.random.default_rng(0).normal(3, np.arange(1, 7), (320, 6)).astype("f4")
-    rows[300:] = 1e3  # Padding.
-    chart, y, _ = geometry._chart.__wrapped__(rows, np.arange(320) < 300)
-    lengths = np.linalg.norm(rows[:300].astype(float), axis=1, keepdims=True)
-    logs = geometry._LENGTH_WEIGHT * (np.log(lengths) - np.log(lengths).mean())
-    pca = PCA().fit(polar := np.hstack([rows[:300] / lengths, logs]))
-    np.testing.assert_allclose(chart.mean, pca.mean_, atol=1e-5)
-    np.testing.assert_allclose(abs(y[:300]), abs(pca.transform(polar)), atol=1e-4)
-    assert not y[300:].any()
+def sample_of(rows, labels):
+    order = np.argsort(labels, kind="stable")
+    return jaxuq.extend.Sample(rows[order], labels[order], np.ones(len(order), "f4"))
+
+
+def polar_of(rows):
+    typical = np.median(np.linalg.norm(rows, axis=1))
+
+    def polar(x):
+        length = np.hypot(np.linalg.norm(x, axis=1, keepdims=True), typical / 1000)
+        return np.hstack([x / length, np.log(length / typical) / 4])
+
+    return polar
+
+
+@pytest.mark.parametrize("array", [np.asarray, jax.numpy.asarray])
+@pytest.mark.parametrize("count", [300, 15], ids=["many rows", "fewer than units"])
+def test_rows_are_projected_by_pca_of_directions_and_log_lengths(count, array):
+    rows = np.random.default_rng(0).normal(3, np.arange(1, 41), (320, 40)).astype("f4")
+    found = directions.project(directions.fit(rows[:count], 5), array(rows[300:]))
+    polar = polar_of(np.float64(rows[:count]))
+    fitted, queries = (
+        PCA(5, svd_solver="full").fit(polar(rows[:count])),
+        polar(rows[300:]),
+    )
+    expected = fitted.transform(queries)
+    np.testing.assert_allclose(abs(found.coordinates), abs(expected), atol=1e-4)
+    off = np.square(queries - fitted.inverse_transform(expected)).sum(1)
+    np.testing.assert_allclose(*(x / x[0] for x in (found.leftover, off)), 1e-3)
+    np.testing.assert_allclose(found.log_length, 4 * queries[:, -1], atol=1e-5)
 
 
 def squared_hull_distances(rows, queries):
@@ -64,88 +86,98 @@ def squared_mahalanobis(mean, covariance, queries):
     return np.sum((queries - mean) * linalg.solve(covariance, (queries - mean).T).T, 1)
 
 
-def polar_of(rows):
-    typical = np.exp(np.log(np.linalg.norm(rows, axis=1)).mean())
-
-    def polar(x):
-        length = np.hypot(np.linalg.norm(x, axis=1, keepdims=True), typical / 1000)
-        return np.hstack([x / length, np.log(length / typical) / 4])
-
-    return polar
-
-
-def reference_measures(rows, labels, queries, predicted):
-    """`docs/method.md` in float64, for one patch a class and fewer units than axes."""
-    polar = polar_of(rows)
-    rows, queries = polar(rows), polar(queries)
-    groups = [rows[labels == k] for k in range(labels.max() + 1)]
-    ridge, lean = 3e-4 * rows.var(0).mean() * np.eye(rows.shape[1]), rows.shape[1] / 4
-    total = np.cov(rows.T, bias=True) + ridge
+@pytest.mark.parametrize("shared", [False, True])
+def test_gaussians_shrink_to_the_pooled_one_and_that_to_a_sphere(shared):
+    rows, queries = TRAIN.layers["b"][:90], TEST.layers["b"][:20]
+    groups = [rows[LABELS[:90] == k] - rows.mean(0) for k in range(3)]
+    found = gaussians.squared_distances(gaussians.fit(groups, shared=shared), queries)
     scatters = [len(x) * np.cov(x.T, bias=True) for x in groups]
-    within, p, m = sum(scatters) / len(rows), [], []
-    for x, scatter in zip(groups, scatters, strict=True):
-        own = (scatter + lean * within) / (len(x) + lean)
-        covariance = ridge + (within if len(groups) > 16 else own)
-        p.append(squared_hull_distances(x, queries) / np.trace(total) + 1e-3)
-        m.append(1 + squared_mahalanobis(x.mean(0), covariance, queries))
-    squared = np.transpose([p, m], (0, 2, 1))
-    p, m = squared[:, np.arange(len(queries)), predicted]
-    b = 1 + squared_mahalanobis(rows.mean(0), total, queries)
-    return -np.log(squared), -np.log([p, m / b, m])
+    variance, means = np.trace(sum(scatters)) / 900, [x.mean(0) for x in groups]
+    pooled = (sum(scatters) + 2.5 * variance * np.eye(10)) / 92.5
+    ridge = 3e-4 * (variance + np.square(means).mean()) * np.eye(10)
+    for k, x in enumerate(groups):
+        own = pooled if shared else (scatters[k] + 2.5 * pooled) / (len(x) + 2.5)
+        expected = squared_mahalanobis(means[k], own + ridge, queries)
+        np.testing.assert_allclose(found[:, k], expected, 1e-3)
 
 
-@pytest.mark.parametrize("classes", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_the_fit_and_scores_match_a_float64_reference(classes):
-    train, labels = blobs(1200, classes=classes)
-    train, labels = train[np.argsort(labels)], np.sort(labels)
-    test = blobs(100, seed=1, classes=classes)[0]
-    method = jaxuq.LatentDistances(patches=1)
-    sample = jaxuq.extend.Sample(train, labels, np.ones(1200, np.float32))
-    state, aside = method.fit(sample), validation.split(sample)
-    found = jax.jit(method.evaluate)(state, test)
+def test_the_joined_space_adds_the_layers_by_their_weights():
+    """With one patch a class, and fewer units than axes, nothing is approximated."""
+    sample, weights = sample_of(TRAIN[:600], LABELS[:600]), {"a": 0.3, "b": 0.7}
+    layers = {k: x[:, :4] for k, x in sample.activations.layers.items()}
+    sample = sample._replace(activations=jaxuq.Activations(layers, sample[0].logits))
+    queries = {k: x[:50, :4] for k, x in TEST.layers.items()}
+    fitted = geometry.fit(sample, np.ones(600, bool), weights, 1)
+    found = geometry.measure(fitted, queries)
 
-    # The rows set aside and the test rows are measured together.
-    rows = jax.tree.map(lambda x, y: np.float64(np.vstack([x[aside], y])), train, test)
-    predicted, truth, n = rows.logits.argmax(1), labels[aside], aside.sum()
-    log_similarity, typicality = zip(
-        *(
-            reference_measures(
-                np.float64(x[~aside]), labels[~aside], rows.layers[k], predicted
-            )
-            for k, x in train.layers.items()
-        ),
-        strict=True,
+    spaces = []
+    for i, (name, x) in enumerate(layers.items()):
+        polar = polar_of(np.float64(x))
+        reduced = PCA().fit(polar(x))
+        y = reduced.transform(polar(np.vstack([x, queries[name]])))
+        variances = y[:600].var(0) + 0.01 * y[:600].var(0).mean()
+        to_all = 1 + (np.square(y[600:]) / variances).sum(1)
+        np.testing.assert_allclose(found.to_all[:, 1 + i], to_all, 1e-3)
+        scale = np.sqrt(weights[name] / (variances**0.75).sum())
+        spaces.append(scale * y * variances**-0.125)
+    joined = np.hstack(spaces)
+    for k in range(3):
+        expected = squared_hull_distances(
+            joined[:600][sample.labels == k], joined[600:]
+        )
+        np.testing.assert_allclose(found.to_classes[:, 0, k], expected + 1e-3, 2e-3)
+    np.testing.assert_allclose(found.leftover, 0, atol=1e-2)
+    on_device = jax.jit(geometry.measure)(fitted, queries)
+    for a, b in zip(on_device, found, strict=True):
+        np.testing.assert_allclose(a, b, 1e-3, 1e-2)
+
+
+def test_the_scores_are_those_of_the_manual(detector):
+    state, rows = jax.device_get(detector._state), TEST[:128]
+    squared, to_all, off, log_lengths = geometry.measure(state.geometry, rows.layers)
+    *weights, of_logits = state.classifier.coefficients
+    second = of_logits * rows.logits - np.einsum("m,nmk->nk", weights, np.log(squared))
+    p = special.softmax(np.float64(second), 1)
+
+    def log_odds(answers):
+        own = np.eye(3, dtype=bool)[answers]
+        return np.log(p[own] / p.sum(1, where=~own))
+
+    errors, (patch, gaussian, *by_layer) = (
+        log_odds(rows.logits.argmax(1)),
+        squared.min(2).T,
     )
-    log_similarity = np.concatenate(log_similarity)
-    units = np.ptp(np.sort(log_similarity[:, :n])[..., -2:], axis=2).mean(1) + 0.01
-
-    def loss(w):
-        logs = special.log_softmax(np.tensordot(w / units, log_similarity[:, :n], 1), 1)
-        return 0.15 * w @ w - logs[np.arange(n), truth].sum()
-
-    w = optimize.minimize(loss, np.ones(4), bounds=[(0, None)] * 4, tol=1e-12).x
-    pooled = np.tensordot(w / units, log_similarity, 1) + rows.logits / 4
-    own = np.eye(classes, dtype=bool)[predicted]
-    odds = pooled[own] - special.logsumexp(np.where(own, -np.inf, pooled), 1)
-    terms = np.tensordot(w.reshape(2, 2).sum(1) / w.sum(), typicality, 1)
-    right = np.flatnonzero(predicted[:n] == truth)
-    p, relative, plain, lead = (x / (x[right].std() + 0.01) for x in (*terms, odds))
-    novelty = p + 0.6 * relative
-    both = 3 * lead + (novelty if classes > 16 else p + relative + 2.5 * plain)
-
-    for scores, expected in zip(
-        (found.errors, found.novelty, found.raw), (odds, novelty, both), strict=True
-    ):
-        threshold = np.quantile(expected[right], 0.05, method="weibull") - 1e-3
-        np.testing.assert_allclose(scores, expected[n:] - threshold, 2e-3, 5e-3)
-    expected = special.log_softmax(pooled[n:], 1)
-    np.testing.assert_allclose(found.log_probabilities, expected, 2e-3, 5e-3)
+    terms = [
+        -np.log(patch + off[:, 0] / 2),
+        np.log(to_all[:, 0] / gaussian),
+        to_all[:, 1:].sum(1) - sum(by_layer),
+        log_odds(p.argmax(1)),
+        -np.log(gaussian),
+        rows.logits.max(1),
+        *-np.log(by_layer + off[:, 1:].T),
+    ]
+    centres, gains, threshold = state.novelty
+    familiar = (np.transpose(terms) - centres) @ gains - threshold
+    far = np.log(to_all + off)[:, 1:]
+    far = np.stack([far, far + 2 * log_lengths], 1)
+    centres, spreads, limit = state.support
+    slack = limit - ((far - centres[:2]) / spreads[:2]).max((1, 2))
+    odds = -np.logaddexp(-errors, -familiar)
+    odds = np.where(odds > 0, odds, -np.log1p(abs(odds)))
+    expected = (
+        errors - state.classifier.threshold,
+        -np.logaddexp(-familiar, -12 * slack),
+        -np.logaddexp(-odds, 1 - 12 * slack) - state.threshold,
+    )
+    for detect, scores in zip(QUESTIONS, expected, strict=True):
+        np.testing.assert_allclose(
+            raw(detector, TEST, detect)[:128], scores, 2e-3, 5e-3
+        )
 
 
 def distances_to(rows, queries, most):
-    groups = geometry.group(np.zeros(len(rows), int), 1)
-    fitted = patches.fit(np.float32(rows), *groups, most)
-    return np.asarray(patches.squared_distances(fitted, np.float32(queries)))[:, 0]
+    fitted = local_pca.affine(local_pca.fit([np.float32(rows)], most, rank=15))
+    return local_pca.squared_distances(fitted, np.float32(queries))[:, 0]
 
 
 def test_a_patch_finds_the_leading_axes_of_a_wide_class():
@@ -157,34 +189,20 @@ def test_a_patch_finds_the_leading_axes_of_a_wide_class():
     np.testing.assert_allclose(distances_to(rows[:300], queries, 1), expected, 0.01)
 
 
-def test_patches_follow_a_curved_class():
-    angles = np.random.default_rng(0).uniform(0, 2 * np.pi, 1500)
-    ring = np.stack([np.cos(angles), np.sin(angles)], 1)
-    hole, on_it = distances_to(ring, [[0, 0], [0.6, 0.8]], 32)  # Rows for 25.
-    assert hole == pytest.approx(1, abs=0.1)
-    assert on_it < 0.01
+def test_patches_are_densest_about_their_landmarks():
+    line = np.linspace(0, 1, 1200, dtype=np.float32)[np.arange(1200) * 487 % 1200, None]
+    patches = local_pca.fit([line], 8, 1, landmarks=[line[line[:, 0] < 0.5]])
+    assert (patches.centres < 0.5).all()
 
 
-def test_a_wide_layer_counts_what_lies_off_its_axes():
-    random = np.random.default_rng(0)
-    rows = np.float32(random.normal(size=(1024, 300)) * 0.98 ** np.arange(300))
-    groups = geometry.group(np.arange(1024) // 512, 2)
-    fitted = geometry.fit(rows, np.ones(1024, bool), groups, 1)
-    assert fitted.chart.axes.shape == (301, 256)
-    queries = rows[:8] + np.float32(0.2 * random.normal(size=(8, 300)))
-    found = geometry.measure(fitted, np.ones(2, bool), np.zeros(8, int), queries)
-
-    polar = polar_of(np.float64(rows))
-    centred = polar(queries) - polar(rows).mean(0)
-    variances, axes = np.linalg.eigh(np.cov(polar(rows).T, bias=True))
-    off = np.square(centred @ axes[:, :-128]).sum(1) / variances[-128:].sum()
-    expected = np.exp(-found.log_similarity[0, :, 0]) + off / 2
-    assert off.min() > 0.1
-    np.testing.assert_allclose(np.exp(-found.typicality[0]), expected, 1e-3)
+@pytest.mark.parametrize("dimensions", [1, 3, 8])
+def test_the_dimensions_that_rows_fill_are_their_participation_ratio(dimensions):
+    rows = np.vstack([np.eye(dimensions, 8), -np.eye(dimensions, 8)]).astype("f4")
+    np.testing.assert_allclose(np.hstack(pca.spectrum(rows)), [1, dimensions], 1e-5)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_pool_has_the_most_probable_coefficients(seed):
+def test_the_stack_has_the_most_probable_coefficients(seed):
     random = np.random.default_rng(seed)
     labels, weights = random.integers(7, size=200), random.uniform(0, 2, 200)
     signal = np.array([2, 1, 0, -1])[:, None, None] * np.eye(7)[labels]
@@ -199,38 +217,97 @@ def test_the_pool_has_the_most_probable_coefficients(seed):
         )
 
     expected = optimize.minimize(loss, prior, bounds=[(0, None)] * 4, tol=1e-13).x
-    found = pooling.fit(np.float32(measures), labels, weights, prior, precisions)
+    found = stacking.most_probable(
+        measures.swapaxes(0, 1), labels, weights, prior, precisions
+    )
     np.testing.assert_allclose(found, expected, 1e-3, 1e-3)
     assert found[3] == 0
 
 
-def test_useless_layers_are_neither_kept_nor_blamed():
-    noise = np.random.default_rng(0).normal(size=(4200, 10))
+def test_the_weights_of_novelty_are_a_logistic_regression_with_none_negative():
+    random = np.random.default_rng(0)
+    familiar, novel = random.normal(size=(2, 500, 5)).astype("f4")
+    novel -= np.float32([2, 0.5, 0, -3, 0])
+
+    def loss(w):
+        odds = np.append(familiar @ w[:5] + w[5], -novel @ w[:5] - w[5])
+        return np.logaddexp(0, -odds).sum() + 125 * np.square(w[:5] - 0.4).sum()
+
+    bounds = [(0, None)] * 5 + [(None, None)]
+    expected = optimize.minimize(loss, np.zeros(6), bounds=bounds, tol=1e-12).x[:5]
+    found = novelty._telling_apart(familiar, novel, np.ones(500))
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+    assert found[0] > found[1] > found[2] > found[3] == 0
+
+
+def test_a_class_left_out_of_the_fit_is_novel():
+    (train, labels), (test, truth) = (blobs(1500, seed, classes=6) for seed in (0, 1))
+    train, test = (with_logits(x, x.logits[:, :5]) for x in (train, test))
+    found = raw(jaxuq.fit(train[labels < 5], labels[labels < 5]), test, "novelty")
+    assert jaxuq.metrics.auroc(found[truth < 5], found[truth == 5]) > 0.99
+
+
+@pytest.mark.parametrize("rows", [10, 5000])
+def test_the_limit_of_the_support_is_a_quantile_and_no_less_than_students(rows):
+    outlying = np.random.default_rng(0).exponential(size=(rows, 3, 2)).astype("f4")
+    scaled = (outlying - outlying.mean(0)) / (outlying.std(0) + 0.02)
+    quantile = np.quantile(scaled[:, :2].max((1, 2)), 0.99)
+    expected = stats.t.ppf(0.995, rows - 1) if rows == 10 else quantile
+    found = novelty.fit_support(outlying, np.ones(rows)).limit
+    np.testing.assert_allclose(found, [expected], 1e-4)
+
+
+def test_useless_layers_get_no_share_of_the_joined_space():
+    noise = np.random.default_rng(0).normal(size=(4200, 10)).astype("f4")
     layers = {"b": TRAIN.layers["b"], "noise": noise, "ones": 0 * noise + 1}
     rows = jaxuq.Activations({**layers, "zeros": 0 * noise}, TRAIN.logits)
-    detector = jaxuq.fit(rows, LABELS)
-    assert list(detector._state.geometry) == ["b"]
-    assert detector.method.unused_layers(detector._state) == ["noise", "ones", "zeros"]
-    parts = jaxuq.explain(detector, rows[:100], raw=True)
-    assert {name for name, part in parts.items() if part.any()} == {"b"}
+    assert geometry.layer_weights(sample_of(rows, LABELS))["b"] > 0.9
+    accepted = jaxuq.accept(jaxuq.fit(rows, LABELS), rows[:512])
+    right = TRAIN.logits[:512].argmax(1) == LABELS[:512]
+    assert accepted[right].mean() == pytest.approx(0.95, abs=0.03)
 
 
-def test_of_many_layers_only_those_with_weight_are_fitted_in_full(monkeypatch):
-    train, labels = blobs(8192)
-    noise = np.random.default_rng(0).normal(size=(6, *train.layers["b"].shape))
-    layers = {"b": train.layers["b"]} | {f"noise{i}": x for i, x in enumerate(noise)}
-    sizes, original = [], geometry.fit
-    monkeypatch.setattr(
-        geometry, "fit", lambda x, *rest: sizes.append(len(x)) or original(x, *rest)
+@pytest.fixture(scope="module")
+def often_wrong():
+    """A guard for a model that errs on a third of its rows, blatantly too."""
+    held_out, labels = blobs(2048, seed=2, noise=5)
+    detector = jaxuq.fit(*blobs(4200, noise=5))
+    return jaxuq.calibrate(detector, held_out, keep=0.95, labels=labels)
+
+
+JUNK = {
+    "zeros": lambda x: 0 * x,
+    "times 1000": lambda x: 1000 * x,
+    "a thousandth": lambda x: x / 1000,
+    "noise": lambda x: 30 * np.random.default_rng(0).random(x.shape, np.float32),
+}
+
+
+@pytest.mark.parametrize("changed", ["a", "ab"], ids=["one layer", "both"])
+@pytest.mark.parametrize("kind", JUNK)
+def test_junk_is_rejected_as_novel_however_sure_the_model_is(
+    often_wrong, kind, changed
+):
+    layers = {k: JUNK[kind](x) if k in changed else x for k, x in TEST.layers.items()}
+    rows = jaxuq.Activations(layers, 10 * TEST.logits)
+    found = jaxuq.assess(often_wrong, rows)
+    assert np.mean(found.reason == jaxuq.Reason.NOVEL) > 0.99
+    assert found.p_correct.max() <= 1 / 3
+    np.testing.assert_allclose(found.probabilities, 1 / 3)
+    assert (jaxuq.label_set(often_wrong, rows).sum(1) != 1).all()
+
+
+def test_at_most_1_in_100_familiar_rows_is_taken_for_junk(detector):
+    """Even where new rows lie farther out than training rows, as after overfitting."""
+    noise = np.random.default_rng(0).normal(0, 2, (2, 2048, 10)).astype("f4")
+    held_out, test = (
+        jaxuq.Activations({**TEST.layers, "b": TEST.layers["b"] + x}, TEST.logits)
+        for x in noise
     )
-    rows = jaxuq.Activations(layers, train.logits)
-    screened = jaxuq.fit(rows, labels)
-    assert sizes == [1536] * 7 + [7168]  # Less a quarter, or an eighth, set aside.
-    assert screened.method.unused_layers(screened._state) == list(layers)[1:]
-    alone = jaxuq.fit(rows, labels, jaxuq.LatentDistances(layers=["b"]))
-    np.testing.assert_allclose(
-        *(raw(x, rows[:512]) for x in (screened, alone)), 0, 1e-4
-    )
+    assert np.mean(detector.method.evaluate(detector._state, test).support < 0) > 0.05
+    guard = jaxuq.calibrate(detector, held_out, labels=TEST_LABELS)
+    guessed = np.ptp(jaxuq.assess(guard, test).probabilities, axis=1) == 0
+    assert guessed.mean() == pytest.approx(0.01, abs=0.008)
 
 
 def test_with_no_useful_layer_errors_follow_the_logits():
@@ -258,24 +335,27 @@ def test_a_longer_row_in_a_familiar_direction_is_rejected(detector):
 @pytest.mark.parametrize("end", [special.softmax, special.log_softmax])
 def test_a_model_may_end_in_a_softmax(detector, end):
     train, test = (with_logits(x, end(x.logits, 1)) for x in (TRAIN, TEST))
-    found = raw(jaxuq.fit(train, LABELS), test)
-    np.testing.assert_allclose(found, raw(detector, TEST), atol=1e-3)
+    other = jaxuq.fit(train, LABELS)
+    expected = raw(detector, TEST, "errors")
+    np.testing.assert_allclose(raw(other, test, "errors"), expected, atol=1e-2)
+    # Only the level of the logits is lost, which has a small part in novelty.
+    assert np.mean(jaxuq.accept(other, test) != jaxuq.accept(detector, TEST)) < 0.01
 
 
 def test_labels_teach_the_weight_of_the_logits(detector):
     """Where the layers are noise, the posterior is softmax(5 / 1.5² logits)."""
     order = np.random.default_rng(0).permutation(2048)
     rows = with_logits(TEST[order], TEST.logits)
-    pool = detector.method.learn(detector._state, rows, TEST_LABELS)["pool"]
-    assert pool.coefficients[:-1].max() < 0.1
-    assert 1.2 < pool.coefficients[-1] < 5 / 1.5**2  # The prior holds it back.
+    found = detector.method.learn(detector._state, rows, TEST_LABELS)["classifier"]
+    assert found.coefficients[:-1].max() < 0.1
+    assert 1.2 < found.coefficients[-1] < 5 / 1.5**2  # The prior holds it back.
 
 
 def test_a_few_labels_with_no_error_change_little(detector):
     rows = np.flatnonzero(RIGHT & (TEST_LABELS > 0))[:30]
     state = detector._state
-    pool = detector.method.learn(state, TEST[rows], TEST_LABELS[rows])["pool"]
-    for found, before in zip(pool, state.pool, strict=True):
+    learnt = detector.method.learn(state, TEST[rows], TEST_LABELS[rows])["classifier"]
+    for found, before in zip(learnt, state.classifier, strict=True):
         np.testing.assert_allclose(found, before, rtol=0.05, atol=0.01)
 
 
@@ -286,7 +366,7 @@ def test_repeated_rows_do_not_tighten_the_threshold():
 
 
 def test_20_rows_a_class_in_64_dimensions():
-    with pytest.warns(UserWarning, match=r"only 1\d training rows.*calibrate"):
+    with pytest.warns(UserWarning, match=r"only 5\d training rows.*calibrate"):
         detector = jaxuq.fit(*blobs(60, widths=(64,)))
     test, labels = blobs(512, seed=1, widths=(64,))
     assert jaxuq.accept(detector, test)[test.logits.argmax(1) == labels].mean() > 0.8
@@ -318,13 +398,51 @@ def test_a_huge_constant_unit_changes_no_ranking():
     assert jaxuq.metrics.auroc(found[RIGHT], found[~RIGHT]) > 0.99
 
 
+def test_five_rows_a_class_rank_errors_as_well_as_the_softmax():
+    """The layers are noisy, so that a classifier of so few rows is the worse one."""
+
+    def noisy(rows, seed):
+        found, labels = blobs(rows, seed, widths=(32, 32), classes=10)
+        noise = np.random.default_rng(seed).normal(0, 12, (rows, 32))
+        layers = {k: x + noise for k, x in found.layers.items()}
+        return jaxuq.Activations(layers, found.logits), labels
+
+    with pytest.warns(UserWarning, match="rests on only"):
+        detector = jaxuq.fit(*noisy(50, 0))
+    test, labels = noisy(2048, 1)
+    right, softmax = test.logits.argmax(1) == labels, special.softmax(test.logits, 1)
+    ours, theirs = (
+        jaxuq.metrics.auroc(x[right], x[~right])
+        for x in (raw(detector, test, "errors"), softmax.max(1))
+    )
+    assert ours > theirs - 0.005
+
+
+def test_a_plain_fit_names_a_class_with_no_rows_and_trusts_the_logits_for_it():
+    with pytest.warns(UserWarning, match="class 1 has 0"):
+        detector = jaxuq.fit(TRAIN[LABELS != 1], LABELS[LABELS != 1])
+    rare = TEST.logits.argmax(1) == 1
+    odds = special.logit(special.softmax(np.float64(TEST.logits), 1)[:, 1])
+    assert np.ptp((raw(detector, TEST, "errors") - odds)[rare]) < 1e-3
+    accepted = np.asarray(jaxuq.accept(detector, TEST))
+    assert accepted[RIGHT & rare].mean() < 0.05  # Its rows are of a novel class.
+    assert accepted[RIGHT & ~rare].mean() == pytest.approx(0.95, abs=0.04)
+
+
+def test_a_class_that_the_model_never_predicts_is_still_recognised():
+    train, test = (with_logits(x, x.logits - [0, 50, 0]) for x in (TRAIN, TEST))
+    with pytest.warns(UserWarning, match="class 1 has 0"):
+        detector = jaxuq.fit(train, LABELS)
+    assert jaxuq.accept(detector, test)[TEST_LABELS == 1].mean() < 0.05
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 1])
-def test_a_rare_class(count):
+def test_a_rare_class_is_refused_or_rejected_if_asked(count):
     right = np.flatnonzero((LABELS == 1) & (TRAIN.logits.argmax(1) == 1))
     rows = np.append(np.flatnonzero(LABELS != 1)[:1999], right[:count])
     with pytest.raises(ValueError, match=f'class 1 has {count}.*rare_classes="reject"'):
-        jaxuq.fit(TRAIN[rows], LABELS[rows])
+        jaxuq.fit(TRAIN[rows], LABELS[rows], jaxuq.LatentDistances())
     method = jaxuq.LatentDistances(rare_classes="reject")
     detector = jaxuq.fit(TRAIN[rows], LABELS[rows], method)
     accepted, rare = (

@@ -22,7 +22,7 @@ def detector():
 def test_scores_are_scipys_distances(detector):
     assert detector.method == jaxuq.LatentNeighbors()
     expected = -detector._state.threshold
-    for name, (_, variance, share) in detector._state.layers.items():
+    for name, (_, variance, share, _) in detector._state.layers.items():
         x, queries = (
             normalize(rows.layers[name].astype(float)) for rows in (BARE, TEST)
         )
@@ -88,3 +88,9 @@ def test_what_is_missing_is_named(detector):
     for message, fault in faults.items():
         with pytest.raises(ValueError, match=message):
             fault()
+
+
+@pytest.mark.parametrize("factor", [0, 1e-3, 20, 1000])
+def test_zeros_and_a_change_of_scale_are_rejected(detector, factor):
+    layers = {name: factor * x for name, x in TEST.layers.items()}
+    assert not jaxuq.accept(detector, jaxuq.Activations(layers)).any()

@@ -287,3 +287,13 @@ def test_bad_input_is_named(detector, guard):
     for message, fault in faults.items():
         with pytest.raises(ValueError, match=message):
             fault()
+
+
+@pytest.mark.parametrize("factor", [0, 1e-3, 1000])
+def test_zeros_and_a_change_of_scale_are_rejected_where_the_mean_row_is_zero(factor):
+    rows = np.random.default_rng(0).normal(size=(1200, 8)).astype(np.float32)
+    train, targets = jaxuq.Activations({"a": rows}, rows[:, :1]), rows[:, 0]
+    detector = jaxuq.fit(train[:1000], targets[:1000], jaxuq.LatentRegression())
+    assert jaxuq.accept(detector, train[1000:]).mean() > 0.9
+    changed = jaxuq.Activations({"a": factor * rows[1000:]}, rows[1000:, :1])
+    assert not jaxuq.accept(detector, changed).any()

@@ -56,6 +56,10 @@ def test_the_score_is_the_documented_one(detector):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+def patches_of(rows, most):
+    return local_pca.affine(local_pca.fit([rows], most, rank=15))
+
+
 def test_one_patch_gives_the_distance_to_a_regularised_affine_hull():
     """It is the least `‖x − mean − Xᵀw‖² + n σ² ‖w‖²`, for the centred rows `X`."""
     rows, queries = TRAIN.layers["b"][:300], TEST.layers["b"][:20]
@@ -63,7 +67,7 @@ def test_one_patch_gives_the_distance_to_a_regularised_affine_hull():
     penalty = np.sqrt(300 * 0.5 * centred.var(0).mean()) * np.eye(300)
     targets = np.vstack([(queries - rows.mean(0)).T, np.zeros((300, 20))])
     expected = np.linalg.lstsq(np.vstack([centred.T, penalty]), targets)[1]
-    found = local_pca.squared_distances(local_pca.fit([rows], 1), queries)[:, 0]
+    found = local_pca.squared_distances(patches_of(rows, 1), queries)[:, 0]
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
@@ -71,7 +75,7 @@ def test_patches_follow_a_curved_class():
     angles = np.random.default_rng(0).uniform(0, 2 * np.pi, 3000).astype(np.float32)
     ring = np.stack([np.cos(angles), np.sin(angles)], 1)
     queries = np.array([[0, 0], [0.6, 0.8]], np.float32)
-    hole, on_it = local_pca.squared_distances(local_pca.fit([ring], 32), queries)[:, 0]
+    hole, on_it = local_pca.squared_distances(patches_of(ring, 32), queries)[:, 0]
     assert hole == pytest.approx(1, abs=0.1)
     assert on_it < 0.01
 

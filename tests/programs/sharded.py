@@ -7,7 +7,6 @@ and the other kind of mesh.
 
 import os
 import sys
-from unittest import mock
 
 import jax
 import numpy as np
@@ -30,7 +29,6 @@ from support import METHODS, blobs, copied, curve  # noqa: E402
 
 import jaxuq  # noqa: E402
 from jaxuq._core.sharding import to_host  # noqa: E402
-from jaxuq._methods.distances import geometry  # noqa: E402
 
 train, labels = blobs(1200)
 train, labels = train[np.argsort(labels)], np.sort(labels)  # Shards lack classes.
@@ -115,27 +113,34 @@ for a, b in zip(found, expected, strict=True):
     assert np.mean(np.abs(a - b) > 0.01) < 0.002
 
 
-def default_fit(rows, labels):
-    """The default's scores, and the devices on which this process fitted a layer."""
-    used, original = [], geometry.fit
+used = []  # The devices on which this process fitted a layer.
 
-    def recorded(*arguments):
-        found = original(*arguments)
-        if not isinstance(found.chart.axes, jax.core.Tracer):
-            used.extend(device.id for device in found.chart.axes.devices())
-        return found
 
-    with mock.patch.object(geometry, "fit", recorded):
-        return jaxuq.score(jaxuq.fit(rows, labels), test, raw=True), sorted(used)
+class LayerMeans(jaxuq.extend.Method):
+    def fit_stream(self, stream):
+        def mean(rows):
+            found = jax.numpy.mean(rows, 0)
+            if not isinstance(found, jax.core.Tracer):
+                used.extend(device.id for device in found.devices())
+            return found
+
+        for _ in stream:
+            pass
+        return stream.share(mean, list(train.layers.values()))
+
+    def evaluate(self, state, activations):
+        return activations.layers["a"] @ state[0] + activations.layers["b"] @ state[1]
 
 
 # The two layers go to two devices, and to both processes if there are two.
-expected, _ = default_fit(train, labels)
-found, used = default_fit(*shard((train, labels), line, ("rows",)))
-np.testing.assert_allclose(found, expected, atol=1e-4)
-assert used == [x.id for x in jax.local_devices()[: 2 // jax.process_count()]]
+detector = jaxuq.fit(*shard((train, labels), line, ("rows",)), LayerMeans())
+expected = sum(test.layers[k] @ x.mean(0) for k, x in train.layers.items())
+np.testing.assert_allclose(jaxuq.score(detector, test), expected, atol=1e-3)
+assert sorted(used) == [x.id for x in jax.local_devices()[: 2 // jax.process_count()]]
+used.clear()
 last = jax.local_devices()[-1]
-assert default_fit(*jax.device_put((train, labels), last))[1] == [last.id] * 2
+jaxuq.fit(*jax.device_put((train, labels), last), LayerMeans())
+assert used == [last.id] * 2
 
 # A last batch that cannot be split evenly is replicated, and must count once.
 parts = [(slice(0, 1196), ("rows",)), (slice(1196, None), ())]

@@ -1,222 +1,212 @@
-"""One layer's model of the classes, and a row's distances to them."""
+"""Models of the classes in each layer and in all layers joined, and distances to them.
 
-import math
+The fit runs in NumPy, so it compiles nothing. `measure` takes NumPy's arrays or JAX's.
+"""
+
+import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
-from jaxuq._methods.distances import patches
-from jaxuq._methods.distances.patches import Patches
-from jaxuq._numerics import matrices
-from jaxuq._numerics.blockwise import map_blocks, sum_blocks
+from jaxuq._data.reservoir import Sample
+from jaxuq._methods.distances import gaussians, stacking
+from jaxuq._methods.distances.gaussians import Gaussians
+from jaxuq._methods.shared import directions, validation
+from jaxuq._methods.shared.directions import Directions
+from jaxuq._numerics import clustering, local_pca, matrices, pca
+from jaxuq._numerics.blockwise import map_host_blocks
+from jaxuq._numerics.local_pca import AffineMaps
 
-_AXES = 256
-_RIDGE = 3e-4  # Of the mean variance. It is added to every covariance.
-_ALL_PATCHES = 640  # Shared among the classes, though each gets at least one.
-_MOST_COVARIANCES = 16  # More classes than this share one.
-_BLOCK = 256
-_MOST_VALUES = 2**26  # A larger layer is charted in blocks of rows, to bound memory.
+# These trade accuracy for the time to score.
+_FEWEST_AXES, _MOST_AXES = 64, 256  # Of a layer. Joined layers may have the most too.
+_MOST_COVARIANCES, _THEIR_AXES = 16, 96  # More classes than this share a covariance.
+_ALL_PATCHES, _RANK = 640, 11  # The classes share the patches, but each gets one.
+_PATCH_AXES, _PATCH_AXES_A_CLASS = 128, 3584  # More patches have fewer axes.
 
-# Saved detectors are scored with these, so they never change.
-_PATCH_AXES = 128
-_LENGTH_WEIGHT = 0.25
-_LEFTOVER_WEIGHT = 0.5
-_DISTANCE_FLOOR = 1e-3  # Added to squared distances, or rounding would decide them.
-
-
-@saved_as("distances.Chart")
-class Chart(NamedTuple):
-    """From a layer's units to the principal axes of its rows' directions."""
-
-    live: Array  # [width], 0 for a unit that was zero in every training row
-    length: Array  # [1], the geometric mean of the rows' lengths
-    mean: Array  # [width + 1]
-    axes: Array  # [width + 1, axes], by falling variance
-    variances: Array  # [axes], with the ridge
+_QUERIES, _REFERENCES = 1024, 8192  # Rows that the layers' weights are learnt from.
+DISTANCE_FLOOR = 1e-3  # Saved detectors are scored with this, so it never changes.
 
 
-@saved_as("distances.Gaussians")
-class Gaussians(NamedTuple):
-    """The squared Mahalanobis distance to class `k` is `‖y W[k] − means[k]‖²`."""
-
-    whiteners: Array  # W, [axes, classes, axes], or [axes, 1, axes] if shared
-    means: Array  # [classes, axes]
+@saved_as("distances.Layer")
+class Layer(NamedTuple):
+    directions: Directions
+    gaussians: Gaussians  # With a shared covariance
 
 
-@saved_as("distances.Geometry")
+@saved_as("distances.JoinedGeometry")
 class Geometry(NamedTuple):
-    chart: Chart
-    patches: Patches
+    """The joined space is the layers' coordinates, scaled, on their principal axes."""
+
+    layers: dict[str, Layer]
+    scales: Array  # [Σ axes], of the layers' coordinates, in the order of their names
+    leftover_scales: Array  # [layers]
+    axes: Array  # [Σ axes, joined axes]
+    variances: Array  # [joined axes]
     gaussians: Gaussians
+    patches: AffineMaps  # On the leading joined axes
+    present: Array  # [classes], whether it has any rows
 
 
-class Groups(NamedTuple):
-    """Class `k` has the rows `members[k, :sizes[k]]`."""
-
-    members: Array
-    sizes: Array
-
-
-class Measures(NamedTuple):
-    """Minus the logarithms of squared distances.
+class Distances(NamedTuple):
+    """Squared distances. The joined space comes first, and then each layer.
 
     Attributes:
-      log_similarity: To every class's patches, and to its Gaussian: `[2, n, classes]`.
-      typicality: For the predicted class, `[3, n]`: the distance to its patches with
-        what lies off their axes, the relative Mahalanobis distance, and the plain one.
+      to_classes: To their patches, then their Gaussians: `[n, 2 + layers, classes]`.
+      to_all: To the Gaussian of all rows, `[n, 1 + layers]`.
+      leftover: Off the patches' axes, then off each layer's: `[n, 1 + layers]`.
+      log_lengths: The rows' own, `[n, layers]`.
     """
 
-    log_similarity: Array
-    typicality: Array
+    to_classes: Array
+    to_all: Array
+    leftover: Array
+    log_lengths: Array
 
 
-def padded(count: int) -> int:
-    """The next of four sizes in each doubling, so that few programs are compiled."""
-    step = 1 << max(count.bit_length() - 3, 3)
-    return -(-count // step) * step
+def _by_class(rows: np.ndarray, labels: np.ndarray, classes: int) -> list[np.ndarray]:
+    """For sorted `labels`. An empty class borrows a row, which `measure` ignores."""
+    groups = np.split(rows, np.searchsorted(labels, np.arange(1, classes)))
+    return [x if len(x) else rows[:1] for x in groups]
 
 
-def shares_covariance(classes: int) -> bool:
-    """Whether so many classes have one covariance, as their own would cost too much."""
-    return classes > _MOST_COVARIANCES
+def layer_weights(sample: Sample) -> dict[str, float]:
+    """Each layer's share of the joined space.
+
+    It is the layer's weight in a stack of nearest-neighbour classifiers, times the
+    dimensions that its rows fill. A network's last layers have collapsed onto its own
+    answers, so they classify its training rows well and add little to the logits.
+    """
+    few = sample.take(slice(None, None, -(-len(sample.labels) // _REFERENCES)))
+    aside = validation.folds(few, most=_QUERIES) == 1
+    layers = sample.activations.layers
+    if len(layers) == 1 or not aside.any():
+        return dict.fromkeys(layers, 1 / len(layers))
+    classes, starts = np.unique(few.labels[~aside], return_index=True)
+    similarities, dimensions = [], []
+    for rows in few.activations.layers.values():
+        rows = rows / (np.linalg.norm(rows, axis=1, keepdims=True) + matrices.TINY)
+        rows -= rows.mean(0, dtype=np.float64).astype(np.float32)
+        queries = rows[aside]
+        variance, filled = pca.spectrum(queries)
+        shifted = clustering.shifted_distances(queries, rows[~aside])
+        nearest = np.minimum.reduceat(shifted, starts, 1)
+        squared = np.maximum(nearest + np.square(queries).sum(1, keepdims=True), 0)
+        similarities.append(-np.log(squared / variance + DISTANCE_FLOOR))
+        dimensions.append(filled)
+    stacked = np.stack(similarities, 1)
+    labels, rows = np.searchsorted(classes, few.labels[aside]), np.ones(aside.sum())
+    found = stacking.fit(stacked, labels, rows) * stacking.margins(stacked, rows)
+    shares = (found + 1e-6) * dimensions + 1e-12
+    return dict(zip(layers, (shares / shares.sum()).tolist(), strict=True))
 
 
-def group(labels: np.ndarray, classes: int) -> Groups:
-    """For sorted `labels`. A class gives at most twice the mean number of rows."""
-    sizes = np.bincount(labels, minlength=classes)
-    room = padded(int(min(sizes.max(), 2 * len(labels) // np.count_nonzero(sizes))))
-    members = (np.cumsum(sizes) - sizes)[:, None] + np.arange(room)
-    found = members % len(labels), sizes.clip(max=room)
-    return Groups(*(x.astype(np.int32) for x in found))
+def _patches(
+    joined: np.ndarray, logits: Array, labels: np.ndarray, most: int
+) -> AffineMaps:
+    """They are densest where the model is least sure, since errors are made there."""
+    classes = logits.shape[1]
+    own = labels[:, None] == np.arange(classes)
+    margins = logits[own] - np.where(own, -np.inf, logits).max(1)
+    rows_allow = np.bincount(labels).max() // local_pca.FEWEST_ROWS
+    most = max(min(most, _ALL_PATCHES // classes, rows_allow), 1)
+    axes = min(_PATCH_AXES, _PATCH_AXES_A_CLASS // most)
+    groups = _by_class(joined[:, :axes], labels, classes)
+    # k-means runs on the hardest quarter of each class, and a random quarter.
+    landmarks = [
+        rows[(margin <= np.quantile(margin, 0.25)) | (np.arange(len(rows)) % 4 == 0)]
+        for rows, margin in zip(
+            groups, _by_class(margins, labels, classes), strict=True
+        )
+    ]
+    return local_pca.affine(local_pca.fit(groups, most, _RANK, landmarks))
 
 
-def _polar(live: Array, typical: Array, rows: Array) -> jax.Array:
-    """Each row's direction, with the logarithm of its length as one more column."""
-    squares = jnp.square(rows * live[None]).sum(1, keepdims=True)
-    length = jnp.sqrt(squares + jnp.square(1e-3 * typical[None]) + matrices.TINY)
-    return jnp.hstack([rows / length, _LENGTH_WEIGHT * jnp.log(length / typical[None])])
-
-
-@jax.jit
-def _chart(rows: Array, real: Array) -> tuple[Chart, jax.Array, jax.Array]:
-    """The chart of the `real` rows, their coordinates in it, and the ridge."""
-    real = real[:, None]
-    live = jnp.any(rows != 0, 0, where=real).astype(jnp.float32)
-    squares = jnp.square(rows).sum(1, keepdims=True)
-    logs = jnp.mean(jnp.log(squares), 0, where=real & (squares > 0))
-    length = jnp.exp(jnp.nan_to_num(logs) / 2)  # 1 if every row is zero.
-    count = real.sum(dtype=jnp.float32)
-    blocks = math.gcd(len(rows), 32) if rows.size > _MOST_VALUES else 1
-
-    def about(centre: Array, rows: Array, real: Array) -> jax.Array:
-        return jnp.where(real, _polar(live, length, rows) - centre[None], 0)
-
-    # About one row, so that float32 keeps small differences and constants stay exact.
-    first = _polar(live, length, rows[:1])[0]
-    total = sum_blocks(lambda *x: about(first, *x).sum(0), (rows, real), blocks)
-    mean = first + total / count
-    gram = sum_blocks(lambda *x: matrices.gram(about(mean, *x)), (rows, real), blocks)
-    covariance = matrices.lower(gram) / count
-    variances, axes = jnp.linalg.eigh(covariance, symmetrize_input=False)
-    variances = jnp.maximum(variances[::-1], 0)
-    axes = axes[:, ::-1][:, :_AXES] * jnp.append(live, 1)[:, None]
-    ridge = _RIDGE * variances.mean() + 1e-16
-    chart = Chart(live, length, mean, axes, variances[:_AXES] + ridge)
-
-    def coordinates(block: jax.Array) -> jax.Array:
-        return matrices.dot(_polar(live, length, block) - mean[None], axes)
-
-    y = map_blocks(coordinates, jnp.asarray(rows), len(rows) // blocks)
-    return chart, jnp.where(real, y, 0), ridge
-
-
-@jax.jit
-def _gaussians(y: Array, groups: Groups, ridge: Array) -> Gaussians:
-    """Covariances shrink to the pooled one, with width / 4 pseudo-observations."""
-    (classes, room), width = groups.members.shape, y.shape[1]
-    sizes = groups.sizes.astype(jnp.float32)
-    real = (jnp.arange(room)[None] < groups.sizes[:, None])[..., None]
-    rows = jnp.asarray(y)[groups.members]
-    means = rows.sum(1, where=real) / jnp.maximum(sizes, 1)[:, None]
-    centred = jnp.where(real, rows - means[:, None], 0)
-    if shares_covariance(classes):
-        centred, sizes = centred.reshape(1, -1, width), sizes.sum(keepdims=True)
-    scatters = jax.lax.map(lambda x: matrices.lower(matrices.gram(x)), centred)
-    prior = width / 4
-    covariances = scatters + prior * scatters.sum(0, keepdims=True) / sizes.sum()
-    covariances /= (sizes + prior)[:, None, None]
-    covariances += ridge * jnp.eye(width, dtype=jnp.float32)[None]
-    whiteners = jax.lax.map(matrices.whitener, covariances)
-    by_whitener = means.reshape(len(whiteners), -1, width)
-    means = jnp.matmul(by_whitener, whiteners, precision="highest")
-    return Gaussians(whiteners.transpose(1, 0, 2), means.reshape(classes, width))
-
-
-def _patch_scale(chart: Chart) -> jax.Array:
-    """Gives the leading coordinates a mean squared length of 1."""
-    return jax.lax.rsqrt(chart.variances[:_PATCH_AXES].sum())
-
-
-@jax.jit
-def _for_patches(chart: Chart, y: Array) -> jax.Array:
-    return _patch_scale(chart) * y[:, :_PATCH_AXES]
-
-
-def fit(rows: Array, real: Array, groups: Groups, most_patches: int) -> Geometry:
-    """The geometry of the `real` rows, which come first."""
-    chart, y, ridge = _chart(rows, real)
-    most = min(
-        most_patches,
-        _ALL_PATCHES // len(groups.sizes),
-        groups.members.shape[1] // patches.FEWEST_ROWS,
-    )
-    return Geometry(
-        chart,
-        patches.fit(_for_patches(chart, y), *groups, max(most, 1)),
-        _gaussians(y, groups, ridge),
-    )
-
-
-def _mahalanobis(gaussians: Gaussians, y: jax.Array) -> jax.Array:
-    """Squared distances, `[n, classes]`."""
-    whiteners, means = gaussians
-    width, count, _ = whiteners.shape
-    whitened = matrices.dot(y, whiteners.reshape(width, -1))
-    if count > 1:
-        return jnp.square(whitened.reshape(-1, count, width) - means[None]).sum(2)
-    lengths = jnp.square(whitened).sum(1)[:, None] + jnp.square(means).sum(1)[None]
-    return jnp.maximum(lengths - 2 * matrices.dot(whitened, means.T), 0)
-
-
-@jax.jit
-def measure(
-    geometry: Geometry, present: Array, predicted: Array, rows: Array
-) -> Measures:
-    """A class that is not `present` is taken to be as far as the farthest that is."""
-    chart, flats, gaussians = geometry
-    centred = _polar(chart.live, chart.length, rows) - chart.mean[None]
-    y = matrices.dot(centred, chart.axes)
-
-    def distances(block: jax.Array) -> jax.Array:
-        distances = patches.squared_distances(flats, _for_patches(chart, block))
-        return jnp.stack(
-            [distances + _DISTANCE_FLOOR, _mahalanobis(gaussians, block) + 1], 1
+def fit(
+    sample: Sample, used: np.ndarray, weights: Mapping[str, float], most_patches: int
+) -> Geometry:
+    """The geometry of the rows that are `used`, under their true labels."""
+    labels, logits = sample.labels[used], sample.activations.logits[used]
+    classes = logits.shape[1]
+    most_axes = min(_MOST_AXES, max(len(labels) // 3, 1))
+    layers, coordinates, scales, leftover_scales = {}, [], [], []
+    for name, layer in sorted(sample.activations.layers.items()):
+        rows = np.asarray(layer[used])
+        # Projecting on a quarter of the width costs a quarter of a dense layer.
+        wanted = max(_FEWEST_AXES, rows.shape[1] // 4, 4 * classes)
+        found = directions.fit(rows, min(wanted, most_axes))
+        y = map_host_blocks(functools.partial(directions.project, found), rows)[0]
+        groups = _by_class(np.asarray(y), labels, classes)
+        layers[name] = Layer(found, gaussians.fit(groups, shared=True))
+        coordinates.append(y)
+        # Slightly whitened, to a mean squared length of the layer's weight.
+        variances = found.principal.variances
+        gains = variances**-0.25
+        scales.append(np.sqrt(weights[name] * gains / (gains @ variances)))
+        leftover_scales.append(
+            weights[name] * found.principal.leftover / sum(variances)
         )
 
-    squared = map_blocks(distances, y, _BLOCK).swapaxes(0, 1)
-    farthest = squared.max(
-        2, keepdims=True, where=present[None, None], initial=_DISTANCE_FLOOR
+    scale, shared = np.concatenate(scales), classes > _MOST_COVARIANCES
+    scaled = np.hstack(coordinates) * scale[None]
+    axes = most_axes if shared else min(most_axes, _THEIR_AXES)
+    principal = pca.fit(pca.thinned(scaled), axes)
+    joined = scaled @ principal.axes
+    return Geometry(
+        layers,
+        scale,
+        np.concatenate(leftover_scales),
+        principal.axes,
+        principal.variances,
+        gaussians.fit(_by_class(joined, labels, classes), shared=shared),
+        _patches(joined, logits, labels, most_patches),
+        np.bincount(labels, minlength=classes) > 0,
     )
-    squared = jnp.where(present[None, None], squared, farthest)
 
-    own = jnp.take_along_axis(squared, predicted[None, :, None], 2)[..., 0]
-    z = _for_patches(chart, y)
-    leftover = jnp.square(_patch_scale(chart) * centred).sum(1) - jnp.square(z).sum(1)
-    whole = own[0] + _LEFTOVER_WEIGHT * jnp.maximum(leftover, 0)
-    background = 1 + (jnp.square(y) / chart.variances[None]).sum(1)
-    typicality = jnp.stack([whole, own[1] / background, own[1]])
-    return Measures(-jnp.log(squared), -jnp.log(typicality))
+
+def with_absent_classes(squared: Array, present: Array) -> Array:
+    """A class that is not `present` is as far as the farthest that is."""
+    xp, present = squared.__array_namespace__(), present[None, None]
+    farthest = xp.where(present, squared, DISTANCE_FLOOR).max(2, keepdims=True)
+    return xp.where(present, squared, farthest)
+
+
+def measure(geometry: Geometry, layers: Mapping[str, Array]) -> Distances:
+    """The distances of the rows of `layers`."""
+    names = sorted(geometry.layers)
+    fitted = [geometry.layers[name] for name in names]
+    ys, leftovers, log_lengths = zip(
+        *(directions.project(geometry.layers[k].directions, layers[k]) for k in names),
+        strict=True,
+    )
+    xp = ys[0].__array_namespace__()
+    scaled = xp.concat(ys, axis=1) * geometry.scales[None]
+    joined = matrices.product(scaled, geometry.axes)
+    leading = joined[:, : len(geometry.patches.slopes)]
+
+    spaces = [(joined, geometry.gaussians, geometry.variances)] + [
+        (y, x.gaussians, x.directions.principal.variances)
+        for y, x in zip(ys, fitted, strict=True)
+    ]
+    to_classes = [
+        local_pca.squared_distances(geometry.patches, leading) + DISTANCE_FLOOR,
+        *(1 + gaussians.squared_distances(model, y) for y, model, _ in spaces),
+    ]
+    to_all = [1 + (xp.square(y) / variances[None]).sum(1) for y, _, variances in spaces]
+
+    leftover = xp.stack(leftovers, axis=1)
+    off_patches = xp.square(scaled).sum(1) - xp.square(leading).sum(1)
+    off_patches += (leftover * geometry.leftover_scales[None]).sum(1)
+    # Each axis that a layer's PCA dropped has the mean of their variances.
+    dropped = [
+        max(len(x.directions.live) - len(x.gaussians.whiteners), 1) for x in fitted
+    ]
+    leftover *= np.array([dropped], np.float32)
+    return Distances(
+        with_absent_classes(xp.stack(to_classes, axis=1), geometry.present),
+        xp.stack(to_all, axis=1),
+        xp.concat([xp.maximum(off_patches, 0)[:, None], leftover], axis=1),
+        xp.stack(log_lengths, axis=1),
+    )

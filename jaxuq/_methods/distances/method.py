@@ -1,6 +1,7 @@
 """The recommended method: is the answer wrong, is the input new, what else fits?"""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,132 +9,126 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core import outputs, tasks
+from jaxuq._core import outputs
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, PyTree
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
-from jaxuq._data.stream import Stream
-from jaxuq._methods.distances import geometry, layers, pooling
-from jaxuq._methods.distances.geometry import Geometry
-from jaxuq._methods.distances.layers import Features
+from jaxuq._methods.distances import geometry, novelty, stacking, version2
+from jaxuq._methods.distances.geometry import Distances, Geometry
+from jaxuq._methods.distances.novelty import Novelty, Support
 from jaxuq._methods.protocol import Scores
 from jaxuq._methods.registry import register_method
 from jaxuq._methods.shared import settings, validation
 from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass
-from jaxuq._numerics import weighted
+from jaxuq._numerics.blockwise import map_host_blocks
 
-_LEARN_PRECISION = 5.0
-_LEAST_SPREAD = 0.01
-# The mix of the three standardised typicalities, and of the standardised log-odds.
-# The plain Mahalanobis distance helps only where each class has its own covariance.
-_NOVELTY, _BOTH_WITH_OWN_COVARIANCES = (1, 0.6, 0), (1, 1, 2.5)
-_BOTH_ERRORS = 3
+# A small sample is cross-validated, and all but a large one are fitted again in full.
+_MOST_CROSS_VALIDATED, _MOST_REFITTED = 2048, 16_384
+_VALIDATION_ROWS, _VALIDATION_DISTANCES = 4096, 2**24  # The second bounds memory.
+_DISTANCES_SHARE, _HALF_SHARE_ROWS = 0.9, 30  # In the stack; rows of each class
+
+# Saved detectors are scored with these, so they never change.
+_JUNK_SLOPE, _JUNK_LOG_ODDS = 12, -1  # For each standard deviation; at the limit
 
 
-@saved_as("distances.Pool")
-class Pool(NamedTuple):
-    """The classifier of the distances and logits. Held-out labels refit this alone."""
+@saved_as("distances.Classifier")
+class Classifier(NamedTuple):
+    """The stack of the distances and the logits. Held-out labels refit this alone."""
 
-    coefficients: Array  # [2 layers + 1]: patches and Gaussian by layer, then logits
+    coefficients: Array  # [3 + layers], in the order of `Distances`, then the logits
     threshold: Array  # [1], of the log-odds
-    gain: Array  # [1], of the log-odds in the joint score
 
 
-@saved_as("distances.Blend")
-class Blend(NamedTuple):
-    """A score's linear part in the typicalities."""
-
-    gains: Array  # [3]
-    threshold: Array  # [1]
-
-
-@saved_as("distances.State")
+@saved_as("distances.JoinedState")
 class State(NamedTuple):
-    """Arrays over layers follow the sorted names in `geometry`."""
-
     counts: Array  # [classes], correctly classified rows in the sample
-    present: Array  # [classes], whether it has any rows
     are_probabilities: Array  # [1], whether the model ends in a softmax
-    geometry: dict[str, Geometry]
-    shares: dict[str, Array]  # [1] for each layer, and 0 if it is not in `geometry`
-    centres: Array  # [layers, 3], the mean typicalities
-    units: Array  # [2 layers + 1], of the pool's measures
-    pool: Pool
-    novelty: Blend
-    both: Blend
-
-    def features(self, rows: Activations) -> Features:
-        return layers.features(
-            self.geometry, self.present, self.are_probabilities, rows
-        )
+    geometry: Geometry
+    classifier: Classifier
+    margins: Array  # [3 + layers], the unit of each of the classifier's measures
+    novelty: Novelty
+    support: Support
+    threshold: Array  # [1], of the joint score
 
 
-def _pooled(coefficients: Array, log_similarity: Array) -> jax.Array:
-    """The pool's logits, `[n, classes]`."""
-    return jnp.asarray(
-        sum(w * x for w, x in zip(coefficients, log_similarity, strict=True))
+def _measured(fitted: Geometry, rows: Activations) -> Distances:
+    return map_host_blocks(functools.partial(geometry.measure, fitted), rows.layers)
+
+
+def _validated(sample: Sample, patches: int) -> tuple[Geometry, Sample, Distances]:
+    """The geometry, some rows, and their distances under a fit that left them out."""
+    count, classes = sample.activations.logits.shape
+    room = _VALIDATION_DISTANCES // (classes * (3 + len(sample.activations.layers)))
+    folds = validation.folds(sample, most=int(np.clip(room, 512, _VALIDATION_ROWS)))
+    used = np.unique(folds[folds >= 0])
+    used = used if count <= _MOST_CROSS_VALIDATED else used[:1]
+    validation.check_size(np.sum(sample.correct & np.isin(folds, used)))
+    weights, found = geometry.layer_weights(sample), []
+    for fold in used:
+        fitted = geometry.fit(sample, folds != fold, weights, patches)
+        aside = sample.take(folds == fold)
+        found.append((aside, _measured(fitted, aside.activations)))
+    if count <= _MOST_REFITTED:
+        fitted = geometry.fit(sample, np.ones(count, bool), weights, patches)
+    return fitted, *jax.tree.map(lambda *x: np.concatenate(x), *found)
+
+
+def _coefficients(
+    measures: Array, labels: np.ndarray, weights: np.ndarray, rows_a_class: float
+) -> np.ndarray:
+    """Of the distances and of the logits, each calibrated apart and then averaged.
+
+    The model has seen these rows, so they cannot tell how far to trust its logits.
+    The distances count for more, the more rows they were fitted to.
+    """
+    share = _DISTANCES_SHARE * rows_a_class / (rows_a_class + _HALF_SHARE_ROWS)
+    of_distances, of_logits = (
+        stacking.fit(x, labels, weights) for x in (measures[:, :-1], measures[:, -1:])
     )
+    return np.append(share * of_distances, (1 - share) * of_logits).astype(np.float32)
 
 
-@jax.jit
-def _log_odds(coefficients: Array, features: Features) -> jax.Array:
-    """The pool's log-odds for the model's answer, `[n]`."""
-    pooled = _pooled(coefficients, features.log_similarity)
-    own = jax.nn.one_hot(features.predicted, pooled.shape[1], dtype=bool)
-    rivals = jax.nn.logsumexp(jnp.where(own, outputs.MASKED, pooled), 1)
-    return pooled.sum(1, where=own) - rivals
+def _soft_minimum(a: Array, b: Array) -> Array:
+    """Nearly the log-odds that two independent events both happen."""
+    return -a.__array_namespace__().logaddexp(-a, -b)
 
 
-def _layer_margins(coefficients: Array, features: Features) -> jax.Array:
-    """Each layer's part in the answer's lead over its best rival, `[layers, n]`."""
-    pooled = _pooled(coefficients, features.log_similarity)
-    own = jax.nn.one_hot(features.predicted, pooled.shape[1], dtype=bool)
-    rival = jnp.where(own, outputs.MASKED, pooled).argmax(1)
-    pair = jnp.stack([features.predicted, rival], 1)
-    both = jnp.take_along_axis(features.log_similarity[:-1], pair[None], 2)
-    leads = coefficients[:-1, None] * (both[..., 0] - both[..., 1])
-    return leads[0::2] + leads[1::2]
-
-
-def _spread(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return weighted.std(values, weights) + np.float32(_LEAST_SPREAD)
-
-
-def _blend(
-    mix: tuple[float, ...], terms: np.ndarray, rest: Array | float, weights: np.ndarray
-) -> Blend:
-    """For the score `terms @ gains + rest`, from right answers' `terms`, `[n, 3]`."""
-    gains = np.array(mix, np.float32) / _spread(terms, weights)
-    return Blend(gains, validation.threshold(terms @ gains + rest, weights))
+def _joint(errors: Array, familiar: Array, slack: Array) -> Array:
+    """Low log-odds are compressed, so that junk falls below even a blatant error."""
+    xp, odds = errors.__array_namespace__(), _soft_minimum(errors, familiar)
+    compressed = xp.where(odds > 0, odds, -xp.log1p(xp.abs(odds)))
+    return _soft_minimum(compressed, _JUNK_SLOPE * slack + _JUNK_LOG_ODDS)
 
 
 @register_method("distances")
 @dataclasses.dataclass(frozen=True)
 class LatentDistances(ByClass):
-    """The recommended method, which tells wrong answers from novel inputs.
+    """The recommended method, which tells wrong answers from novel inputs and junk.
 
-    In each layer, rows are scaled to unit length and reduced to their principal axes.
-    Each class is modelled there twice, as a few flat patches and as a Gaussian, and a
-    row's distance to both is measured for every class. With `w ≥ 0`,
+    In each layer, rows are scaled to unit length and reduced to their principal axes,
+    where each class is a Gaussian. The layers are also weighted and joined in one
+    space, where each class is a few flat patches and a Gaussian. With `w ≥ 0`,
 
         probabilities = softmax(w · logits − Σ w log(squared distance))
 
     is a second classifier. `detect="errors"` is its log-odds for the model's answer.
-    `detect="novelty"` is how near the row is to the predicted class's patches, and how
-    much nearer to its Gaussian than to that of all rows. The joint score blends them.
+    `detect="novelty"` weighs the nearest distances and the largest logit by how well
+    they reveal a hidden class. A row far from all training rows in any layer is junk.
+    The joint score is a soft minimum of the three.
 
     Training rows that were set aside teach the weights, and each score is above 0.5 for
     95% of the right answers among them. A network that overfits keeps fewer new ones:
-    `calibrate` it. Given labels, that also refits the weights.
+    `calibrate` it. Given labels, that also refits the second classifier.
 
     Attributes:
       rows: The most training rows to sample. Memory and time follow this.
       patches: The most patches for a class. Over all classes there are at most 640, or
-        one each. The time to score follows their number.
-      layers: The names of the layers to choose among. By default, all.
+        one each. Fewer are quicker to score.
+      layers: The names of the layers to use. By default, all.
       rare_classes: For a class with fewer than two correctly classified rows, raise an
-        `"error"` or always `"reject"` predictions of it.
+        `"error"`, always `"reject"` predictions of it, or `"warn"` and judge them as
+        well as its rows allow, as `fit` does when it is given no method.
     """
 
     _: dataclasses.KW_ONLY
@@ -141,105 +136,109 @@ class LatentDistances(ByClass):
     patches: int = 64
 
     bounded = True
+    needs_finite = False
+    _rare_choices = ("error", "reject", "warn")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         settings.check_count(self, "rows")
         settings.check_count(self, "patches")
 
-    def fit_stream(self, stream: Stream) -> State:
-        sample, _ = reservoir.draw(stream, self.rows, self.summarize)
-        return self._fit(sample, stream.share)
-
     def fit(self, sample: Sample) -> State:
-        return self._fit(sample, tasks.distribute)
-
-    def _fit(self, sample: Sample, share: layers.Share) -> State:
         counts = self._correct_counts(sample, self.rows)
-        is_aside = validation.split(sample)
-        usable = sample.correct & (counts >= FEWEST_ROWS)[sample.labels]
-        validation.check_size(np.sum(usable & is_aside))
-        softmax = np.array([outputs.are_probabilities(sample.activations.logits)])
-        names = layers.screen(sample, softmax, self.patches, share)
-        fitted = layers.fit(sample, is_aside, names, softmax, self.patches, share)
+        layers, output = sample.activations.layers, sample.activations.logits
+        softmax = np.array([outputs.are_probabilities(output)])
+        rows = Activations(layers, stacking.logits_of(output, softmax))
+        sample = sample._replace(activations=rows)
+        fitted, aside, distances = _validated(sample, self.patches)
+        labels, right = aside.labels, aside.correct
+        weights = aside.weights / aside.weights.mean()
+        logits = np.asarray(aside.activations.logits)
+        answers = logits.argmax(1)
 
-        good = usable[fitted.rows] & (fitted.weights > 0)
-        features, weights = fitted.features, fitted.weights[good]
-        odds = np.asarray(_log_odds(fitted.coefficients, features))[good]
-        threshold = validation.threshold(odds, weights)
-        gain = _BOTH_ERRORS / _spread(odds[:, None], weights)
-        typicality = features.typicality.transpose(2, 0, 1)[good]
-        centres = weighted.mean(typicality, weights)
-        terms = fitted.shares @ (typicality - centres)
-        shared = geometry.shares_covariance(len(counts))
-        mix = _NOVELTY if shared else _BOTH_WITH_OWN_COVARIANCES
-        shares: dict[str, Array]
-        shares = dict.fromkeys(sample.activations.layers, np.zeros(1, np.float32))
-        shares.update(zip(fitted.geometry, fitted.shares[:, None], strict=True))
+        measures = stacking.with_logits(distances.to_classes, logits)
+        rows_a_class = len(sample.labels) / np.count_nonzero(fitted.present)
+        coefficients = _coefficients(measures, labels, weights, rows_a_class)
+        errors = stacking.log_odds(stacking.stacked(coefficients, measures), answers)
+        weighed = novelty.fit(distances, logits, coefficients, labels, weights)
+        familiar = novelty.score(
+            weighed, novelty.terms(distances, logits, coefficients)
+        )
+        outlying = novelty.outlyingness(distances, answers)
+        support = novelty.fit_support(outlying, weights)
+        joint = _joint(errors, familiar, novelty.slack(support, outlying))
+
+        def threshold(scores: Array) -> np.ndarray:
+            return validation.threshold(np.asarray(scores)[right], weights[right])
+
         return State(
             counts=counts,
-            present=fitted.present,
             are_probabilities=softmax,
-            geometry=fitted.geometry,
-            shares=shares,
-            centres=centres,
-            units=fitted.units,
-            pool=Pool(fitted.coefficients, threshold, gain),
-            novelty=_blend(_NOVELTY, terms, 0, weights),
-            both=_blend(mix, terms, gain * (odds - threshold), weights),
+            geometry=fitted,
+            classifier=Classifier(coefficients, threshold(errors)),
+            margins=stacking.margins(measures, weights),
+            novelty=weighed,
+            support=support,
+            threshold=threshold(joint),
         )
 
     def learn(
-        self, state: State, held_out: Activations, labels: Array
+        self, state: State | version2.State, held_out: Activations, labels: Array
     ) -> Mapping[str, PyTree]:
-        rows, real = layers.padded(np.arange(len(labels)))
-        held_out, labels = held_out[rows], np.asarray(labels)[rows]
-        features = state.features(held_out)
-        ruled_out = outputs.masked(held_out.logits)[np.arange(len(rows)), labels]
-        # No coefficient can explain a class that is ruled out, or was never seen.
-        weights = (real & np.asarray(state.present)[labels] & ~ruled_out).astype(
-            np.float32
+        state = jax.device_get(state)
+        if isinstance(state, version2.State):
+            return version2.learn(state, held_out, labels)
+        logits = stacking.logits_of(held_out.logits, state.are_probabilities)
+        squared = _measured(state.geometry, held_out).to_classes
+        coefficients, threshold, _ = stacking.refit(
+            stacking.with_logits(squared, logits),
+            labels,
+            state.geometry.present[None] & ~outputs.masked(held_out.logits),
+            *state.classifier,
+            state.margins,
         )
-        prior, threshold, gain = jax.device_get(state.pool)
-        precisions = _LEARN_PRECISION * np.square(state.units)
-        log_similarity = np.asarray(features.log_similarity)
-        coefficients = pooling.fit(log_similarity, labels, weights, prior, precisions)
-        # The new log-odds take the old ones' place by their mean and spread, which few
-        # rows estimate far better than a quantile.
-        odds = np.stack([_log_odds(x, features) for x in (prior, coefficients)], 1)
-        (before, after), spreads = weighted.mean(odds, real), _spread(odds, real)
-        ratio = spreads[1] / spreads[0]
-        threshold = after + ratio * (threshold - before)
-        return {"pool": Pool(coefficients, threshold, gain / ratio)}
+        return {"classifier": Classifier(coefficients, threshold)}
 
-    def evaluate(self, state: State, activations: Activations) -> Scores:
-        features = state.features(activations)
-        pool, names = state.pool, sorted(state.geometry)
-        errors = _log_odds(pool.coefficients, features) - pool.threshold
-        shares = jnp.stack([state.shares[name] for name in names])
-        terms = shares[..., None] * (features.typicality - state.centres[..., None])
-        novelty, both = (
-            (terms * blend.gains[None, :, None]).sum(1)
-            for blend in (state.novelty, state.both)
-        )
-        raw = both.sum(0) + pool.gain * errors - state.both.threshold
+    def evaluate(
+        self, state: State | version2.State, activations: Activations
+    ) -> Scores:
+        if isinstance(state, version2.State):
+            return version2.evaluate(state, activations)
+        coefficients, answers = state.classifier[0], activations.logits.argmax(1)
+        logits = stacking.logits_of(activations.logits, state.are_probabilities)
+        distances = geometry.measure(state.geometry, activations.layers)
+        measures = stacking.with_logits(distances.to_classes, logits)
+        # The distances say nothing of an answer whose class had no rows.
+        modelled = jnp.asarray(state.geometry.present)[answers, None]
+        second = stacking.stacked(coefficients, measures)
+        second = jnp.where(modelled, second, measures[:, -1])
 
-        # A layer's part is its typicality, its lead over the best rival, and its share
-        # of the rest: the logits, the other rivals and the threshold.
-        own = both + pool.gain[None] * _layer_margins(pool.coefficients, features)
-        parts = dict.fromkeys(state.shares, jnp.zeros_like(raw))
-        parts.update(zip(names, own + shares * (raw - own.sum(0))[None], strict=True))
+        errors = stacking.log_odds(second, answers)
+        signs = novelty.terms(distances, logits, coefficients)
+        familiar = novelty.score(state.novelty, signs)
+        outlying = novelty.outlyingness(distances, answers)
+        slack = novelty.slack(state.support, outlying)
+        raw = _joint(errors, familiar, slack) - state.threshold
 
-        fitted = jnp.asarray(state.counts >= FEWEST_ROWS)[features.predicted]
-        pooled = _pooled(pool.coefficients, features.log_similarity)
-        pooled = jnp.where(outputs.masked(activations.logits), outputs.MASKED, pooled)
+        # Each layer has an equal part, less how much farther out the row lies in it.
+        farther = novelty.deviations(state.support, outlying).max(1)
+        parts = raw[:, None] / farther.shape[1] - farther + farther.mean(1)[:, None]
+        if self.rare_classes == "reject":
+            rare = jnp.asarray(state.counts < FEWEST_ROWS)
+            raw = jnp.where(rare[answers], -jnp.inf, raw)
+        # Far past the limit of the support, every class is as likely as any other.
+        second /= 1 + jnp.square(jnp.minimum(slack, 0))[:, None]
+        second = jnp.where(outputs.masked(activations.logits), outputs.MASKED, second)
         return Scores(
-            jnp.where(fitted, raw, -jnp.inf),
-            parts,
-            errors=errors,
-            novelty=novelty.sum(0) - state.novelty.threshold,
-            log_probabilities=jax.nn.log_softmax(pooled),
+            raw,
+            dict(zip(sorted(state.geometry.layers), parts.T, strict=True)),
+            errors=jnp.asarray(errors - state.classifier.threshold),
+            novelty=jnp.asarray(_soft_minimum(familiar, _JUNK_SLOPE * slack)),
+            log_probabilities=jax.nn.log_softmax(second),
+            support=jnp.asarray(slack),
         )
 
-    def unused_layers(self, state: State) -> list[str]:
-        return [name for name in state.shares if name not in state.geometry]
+    def unused_layers(self, state: State | version2.State) -> list[str]:
+        if isinstance(state, version2.State):
+            return [name for name in state.shares if name not in state.geometry]
+        return []

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from jaxuq._core.checks import warn
 from jaxuq._core.types import InputError, PyTree
 from jaxuq._data.reservoir import Sample
 from jaxuq._methods.protocol import Method
@@ -21,18 +22,18 @@ class ByClass(Method):
         `"error"`, or always `"reject"` predictions of it.
     """
 
-    rare_classes: Literal["error", "reject"] = dataclasses.field(
+    rare_classes: Literal["error", "reject", "warn"] = dataclasses.field(
         default="error", kw_only=True
     )
 
     _counted: ClassVar[str] = "correctly classified rows"
+    _rare_choices: ClassVar[tuple[str, ...]] = ("error", "reject")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.rare_classes not in ("error", "reject"):
-            raise InputError(
-                f"`rare_classes` is 'error' or 'reject', not {self.rare_classes!r}."
-            )
+        if self.rare_classes not in self._rare_choices:
+            choices = " or ".join(map(repr, self._rare_choices))
+            raise InputError(f"`rare_classes` is {choices}, not {self.rare_classes!r}.")
 
     def _check_classes(self, counts: np.ndarray) -> None:
         rare = np.flatnonzero(counts < FEWEST_ROWS)
@@ -41,14 +42,17 @@ class ByClass(Method):
                 f"No class has {FEWEST_ROWS} {self._counted} (class 0 has "
                 f"{counts[0]}). Check that the labels index the columns of `logits`."
             )
+        listed = ", ".join(f"class {k} has {counts[k]}" for k in rare[:10])
+        more = f", and {len(rare) - 10} more have too few" * (len(rare) > 10)
+        fault = f"Each class needs {FEWEST_ROWS} {self._counted}, but {listed}{more}."
+        remedy = (
+            "Add rows, or always reject such a class with "
+            f'method={type(self).__name__}(rare_classes="reject").'
+        )
         if len(rare) and self.rare_classes == "error":
-            listed = ", ".join(f"class {k} has {counts[k]}" for k in rare[:10])
-            more = f", and {len(rare) - 10} more have too few" * (len(rare) > 10)
-            raise InputError(
-                f"Each class needs {FEWEST_ROWS} {self._counted}, but {listed}{more}. "
-                "Add rows, or always reject such a class with "
-                f'method={type(self).__name__}(rare_classes="reject").'
-            )
+            raise InputError(f"{fault} {remedy}")
+        if len(rare) and self.rare_classes == "warn":
+            warn(f"{fault} Predictions of those are judged less well. {remedy}")
 
     def _correct_counts(self, sample: Sample, rows: int) -> np.ndarray:
         """Each class's count of correct rows in a sample of at most `rows`, checked."""
@@ -63,4 +67,5 @@ class ByClass(Method):
         return counts.astype(np.int32)
 
     def rejected_classes(self, state: PyTree) -> list[int]:
-        return np.flatnonzero(np.asarray(state.counts) < FEWEST_ROWS).tolist()
+        rare = np.flatnonzero(np.asarray(state.counts) < FEWEST_ROWS).tolist()
+        return [] if self.rare_classes == "warn" else rare

@@ -13,10 +13,12 @@ _KEEP = 0.95
 _ENOUGH_ROWS = 100
 
 
-def split(sample: Sample, output: Output = CLASSES) -> np.ndarray:
-    """A mask of every eighth row, or up to every fourth of a small sample.
+def folds(
+    sample: Sample, output: Output = CLASSES, most: int | None = None
+) -> np.ndarray:
+    """Each row's fold: one of eight, of four in a small sample, or of `most` rows each.
 
-    Copies of a row stay together, and each class keeps its first row.
+    Copies of a row stay together. Each class's first row is in none, and gets -1.
     """
     random = np.random.default_rng(0)
     strata = output.strata(sample.labels)
@@ -27,7 +29,13 @@ def split(sample: Sample, output: Output = CLASSES) -> np.ndarray:
     _, firsts, copies = np.unique(fingerprints, return_index=True, return_inverse=True)
     rank = np.searchsorted(np.sort(firsts), firsts[copies])
     kept = rank[np.searchsorted(strata, strata)]
-    return (rank % np.clip(len(firsts) // 1024, 4, 8) == 1) & (rank != kept)
+    count = max(np.clip(len(firsts) // 1024, 4, 8), len(rank) // (most or len(rank)))
+    return np.where(rank == kept, -1, rank % count)
+
+
+def split(sample: Sample, output: Output = CLASSES) -> np.ndarray:
+    """A mask of one fold."""
+    return folds(sample, output) == 1
 
 
 def check_size(rows: int) -> None:

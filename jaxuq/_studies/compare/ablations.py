@@ -17,36 +17,39 @@ from jaxuq._studies.compare.trial import Trial
 from jaxuq._studies.models import backbone
 from jaxuq._studies.reporting import tables
 
+# The problems that the constants were chosen on.
 _SMALL, _NOVEL_CLASS = ("4x256", "fashion"), 9
+_PRETRAINED = "clinc", "banking", "cifar", "sst2"
 
 
-def _without(state: State, measures: slice, typicalities: slice) -> State:
-    """Sets some of the pool's coefficients, and some gains of the blends, to zero."""
-    coefficients = jnp.asarray(state.pool.coefficients).at[measures].set(0)
-    novelty, both = (
-        blend._replace(gains=jnp.asarray(blend.gains).at[typicalities].set(0))
-        for blend in (state.novelty, state.both)
+def _without(state: State, measures: slice, terms: slice) -> State:
+    """Sets some coefficients of the classifier, and some gains of novelty, to zero."""
+    coefficients = jnp.asarray(state.classifier.coefficients).at[measures].set(0)
+    gains = jnp.asarray(state.novelty.gains).at[terms].set(0)
+    return state._replace(
+        classifier=state.classifier._replace(coefficients=coefficients),
+        novelty=state.novelty._replace(gains=gains),
     )
-    pool = state.pool._replace(coefficients=coefficients)
-    return state._replace(pool=pool, novelty=novelty, both=both)
 
 
 def variants(trial: Trial) -> Iterator[tuple[str, jaxuq.Detector]]:
     """The default without held-out labels, and then with each part left out."""
     detector = jaxuq.fit(*trial.train)
     yield "the whole method", detector
-    for name, measures, typicalities in (
-        ("no patches", slice(0, -1, 2), slice(1)),
-        ("no Gaussians", slice(1, -1, 2), slice(1, 3)),
-        ("no plain Mahalanobis term", slice(0), slice(2, 3)),
-        ("no logits", slice(-1, None), slice(0)),
+    state = detector._state
+    unlimited = state.support._replace(limit=state.support.limit + 1e3)
+    for name, changed in (
+        ("no patches", _without(state, slice(1), slice(1))),
+        ("no plain Mahalanobis terms", _without(state, slice(0), slice(6, None))),
+        ("no logits", _without(state, slice(-1, None), slice(5, 6))),
+        ("no test for junk", state._replace(support=unlimited)),
     ):
-        state = _without(detector._state, measures, typicalities)
-        yield name, dataclasses.replace(detector, _state=jax.device_put(state))
-    for name, method in (
-        ("one patch a class", jaxuq.LatentDistances(patches=1)),
-        ("last layer alone", jaxuq.LatentDistances(layers=[trial.last])),
+        yield name, dataclasses.replace(detector, _state=jax.device_put(changed))
+    for name, settings in (
+        ("8 patches a class", {"patches": 8}),
+        ("last layer alone", {"layers": [trial.last]}),
     ):
+        method = dataclasses.replace(detector.method, **settings)
         yield name, jaxuq.fit(*trial.train, method)
 
 
@@ -69,15 +72,15 @@ def table(trials: Iterator[tuple[str, Trial]]) -> str:
     return tables.markdown(["Errors / novelty / both", *columns], body)
 
 
-def _trials(out: Path, cifar100: str) -> Iterator[tuple[str, Trial]]:
+def _trials(out: Path, cifar100: str, sst2: str) -> Iterator[tuple[str, Trial]]:
     images = problems.Library("mnist", problems.FASHION, backbone.NAME, out)
-    models = pretrained.Library(out, cifar100)
+    models = pretrained.Library(out, cifar100, sst2=sst2)
     images.check(problems.PROBLEMS[name].data for name in _SMALL)
-    models.check(pretrained.PROBLEMS)
+    models.check(_PRETRAINED)
     for name in _SMALL:
         dataset = problems.development(images.load(problems.PROBLEMS[name].data))
         yield name, problems.trial(name, dataset, _NOVEL_CLASS, out)
-    for name in pretrained.PROBLEMS:
+    for name in _PRETRAINED:
         yield name, models.trial(name, 0, developing=True)
 
 
@@ -85,4 +88,5 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/compare"))
     parser.add_argument("--cifar100", default="tfds:cifar100")
+    parser.add_argument("--sst2", required=True)
     print(table(_trials(**vars(parser.parse_args()))))
