@@ -47,6 +47,7 @@ class Case(NamedTuple):
     labels: np.ndarray
     test: jaxuq.Activations
     images: np.ndarray
+    train_images: np.ndarray
 
 
 def cases(names: list[str]) -> Iterator[Case]:
@@ -66,7 +67,8 @@ def cases(names: list[str]) -> Iterator[Case]:
             for split in (task.train, task.test)
         )
         print(f"{arch}: fitting {len(train.logits)} rows, scoring {len(test.logits)}")
-        yield Case(model, params, train, task.train.labels, test, task.test.images)
+        images = task.test.images, task.train.images
+        yield Case(model, params, train, task.train.labels, test, *images)
 
 
 def timed(work: Work) -> tuple[Any, float]:

@@ -28,10 +28,10 @@ def main(case: Case) -> None:
         size = (Path(folder) / "guard").stat().st_size
     print(f"  fit: {warm:.1f} s, or {cold:.1f} s cold. Saved: {size / 1e6:.1f} MB")
 
-    tenth, latent = (
-        jaxuq.fit(case.train[::10], case.labels[::10]),
-        fit(jaxuq.LatentGaussian()),
-    )
+    latent, fewer = fit(jaxuq.LatentGaussian()), fit(jaxuq.LatentDistances(patches=8))
+    captured = jaxuq.capture(model, params, call=lambda model, x: model(x).logits)
+    guard = jaxuq.guard(captured, jaxuq.fit(captured(case.train_images), case.labels))
+    call = jax.jit(lambda guard, x: guard(x))
     # An ensemble's cost does not depend on its weights, so ten copies stand for it.
     stacked = jax.tree.map(lambda x: jnp.stack([x] * 10), params)
     forward = jax.jit(functools.partial(logits, model))
@@ -39,8 +39,9 @@ def main(case: Case) -> None:
     key = jax.random.key(0)
     contenders: dict[str, Work] = {
         "forward": lambda: forward(params, images),
-        "default": lambda: guarded(params, default, images),
-        "default, fitted to a tenth": lambda: guarded(params, tenth, images),
+        "default, every layer": lambda: guarded(params, default, images),
+        "default, as guard(capture)": lambda: call(guard, images),
+        "default, 8 patches": lambda: guarded(params, fewer, images),
         "latent": lambda: guarded(params, latent, images),
         "ensemble of 10": lambda: scorers.ensemble_votes(model, stacked, images),
         "MC-dropout": lambda: scorers.mc_dropout_votes(model, params, images, key, 100),
@@ -59,13 +60,18 @@ def main(case: Case) -> None:
         return lambda: [jax.block_until_ready(work()) for _ in range(REPEATS)]
 
     row = images[:1]
-    alone, both = race(
-        5,
-        repeated(lambda: forward(params, row)),
-        repeated(lambda: guarded(params, default, row)),
-    )
-    milliseconds = 1000 * both / REPEATS
-    print(f"  one row: {milliseconds:.2f} ms, {both / alone:.1f} forward passes")
+    singly: dict[str, Work] = {
+        "forward": lambda: forward(params, row),
+        "default, every layer": lambda: guarded(params, default, row),
+        "default, as guard(capture)": lambda: call(guard, row),
+        "default, 8 patches": lambda: guarded(params, fewer, row),
+    }
+    times = race(5, *map(repeated, singly.values()))
+    for name, seconds in zip(singly, times, strict=True):
+        print(
+            f"  one row, {name:28}{1000 * seconds / REPEATS:.2f} ms: "
+            f"{seconds / times[0]:.1f} forward passes"
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Peak memory and time of `fit_batches` and `select` as the rows grow tenfold.
+"""Peak memory and time of `fit_batches` and `select` as the job grows tenfold.
 
-Run `python benchmarks/scale.py` on an idle Linux or macOS machine. Each case has a
-process of its own. Its time includes compilation, and leaves out making the rows.
+Run `python benchmarks/scale.py [default]` on an idle Linux or macOS machine. Each case
+has its own process. Its time includes compilation, and leaves out making the rows.
 """
 
 import concurrent.futures
@@ -28,6 +28,7 @@ class Case(NamedTuple):
     width: int
     rows: int
     picks: int = 0  # If any, the rows are a pool for `select`.
+    layers: int = 1
 
 
 def batches(case: Case) -> Iterator[tuple[jaxuq.Activations, np.ndarray]]:
@@ -37,9 +38,10 @@ def batches(case: Case) -> Iterator[tuple[jaxuq.Activations, np.ndarray]]:
     one_hot = np.eye(case.classes, dtype=np.float32)
     for start in range(0, case.rows, BATCH):
         labels = random.integers(case.classes, size=min(BATCH, case.rows - start))
-        rows = random.random((len(labels), case.width), np.float32)
+        rows = random.random((case.layers, len(labels), case.width), np.float32)
         rows += means[labels]
-        yield jaxuq.Activations({"features": rows}, 9 * one_hot[labels]), labels
+        layers = {f"layer{i}": x for i, x in enumerate(rows)}
+        yield jaxuq.Activations(layers, 9 * one_hot[labels]), labels
 
 
 def measure(case: Case) -> tuple[float, float, float]:
@@ -86,12 +88,17 @@ def run(case: Case) -> tuple[float, float]:
 
 if __name__ == "__main__":
     print(environment())
-    for large in (
-        Case(None, 1000, 2048, 10**6),
-        Case("full", 10, 512, 2_000_000),
-        Case("shared", 1000, 2048, 10**6),
-        Case("full", 10, 512, 10**6, picks=100),
+    for large, grown in (
+        (Case(None, 1000, 2048, 10**6), "rows"),
+        (Case(None, 1000, 512, 30_000), "classes"),
+        (Case(None, 10, 256, 30_000, layers=20), "layers"),
+        (Case("full", 10, 512, 2_000_000), "rows"),
+        (Case("shared", 1000, 2048, 10**6), "rows"),
+        (Case("full", 10, 512, 10**6, picks=100), "rows"),
     ):
-        few, many = run(large._replace(rows=large.rows // 10)), run(large)
+        if sys.argv[1:] == ["default"] and large.covariance:
+            continue
+        small = large._replace(**{grown: getattr(large, grown) // 10})
+        few, many = run(small), run(large)
         time_ratio, memory_ratio = np.divide(many, few)
-        print(f"  rows x 10: time x {time_ratio:.1f}, memory x {memory_ratio:.2f}")
+        print(f"  {grown} x 10: time x {time_ratio:.1f}, memory x {memory_ratio:.2f}")
