@@ -25,6 +25,15 @@ class ClassCalibration(NamedTuple):
     by_label: Ranked  # The same, grouped by that label
 
 
+@saved_as("calibration.Profile")
+class Profile(NamedTuple):
+    """The held-out rows, as new traffic is compared with them."""
+
+    scores: dict[str, Array]  # [n], of "novelty" and of "errors", each ascending
+    classes: Array | None  # [classes], how many were predicted as each
+    accuracy: Array | None  # [1]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Calibration:
@@ -39,6 +48,7 @@ class Calibration:
         with each column sorted. None without targets.
       novelty: Like `scores`, for a method that has a separate novelty score.
       learned: The fields of the state that `Method.learn` replaced.
+      held_out: None if release 0.1 calibrated it.
       labelled: None without a classifier's labels.
       inputs: How many inputs the rows came from, `[1]`, if any gave several positions.
       junk_limit: A row is junk if its `Scores.support` is less, `[1]`.
@@ -51,6 +61,7 @@ class Calibration:
     errors: Array | None = None
     novelty: Array | None = None
     learned: dict[str, PyTree] | None = None
+    held_out: Profile | None = None
     labelled: ClassCalibration | None = None
     inputs: Array | None = None
     junk_limit: Array | None = None

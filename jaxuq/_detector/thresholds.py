@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
+from jaxuq._core.outputs import CLASSES
 from jaxuq._core.types import InputError
-from jaxuq._detector.detector import Calibration, Detector
+from jaxuq._detector.detector import Calibration, Detector, Profile
 from jaxuq._detector.scoring import LOWEST, Evaluation
 from jaxuq._numerics import conformal
 
@@ -139,4 +140,27 @@ def for_groups(
         support = np.where(found.valid, found.scores.support, 0)
         limit = np.minimum(np.quantile(support, [_JUNK_SHARE]), 0).astype(np.float32)
     asked = tuple(goal.items())
-    return Calibration(least, scores, counts, asked, novelty=novelty, junk_limit=limit)
+    profile = _profile(detector, found, wrong)
+    return Calibration(
+        least,
+        scores,
+        counts,
+        asked,
+        novelty=novelty,
+        held_out=profile,
+        junk_limit=limit,
+    )
+
+
+def _profile(
+    detector: Detector, found: Evaluation, wrong: np.ndarray | None
+) -> Profile:
+    output, columns = detector.method.output, detector._signature.classes
+    scores = {x: np.sort(found.raw(x)) for x in ("novelty", "errors")}
+    classes = accuracy = None
+    if output == CLASSES and columns:
+        counts = np.bincount(found.verdict.prediction, minlength=output.width(columns))
+        classes = counts.astype(np.int32)
+    if wrong is not None:
+        accuracy = np.array([1 - wrong.mean()], np.float32)
+    return Profile(scores, classes, accuracy)
