@@ -24,6 +24,7 @@ from jaxuq._detector.scoring import (
     p_value,
     score,
 )
+from jaxuq._detector.splitting import fit_and_calibrate
 from jaxuq._io.storage import load, save
 from jaxuq._methods import (
     FDBD,
@@ -89,6 +90,7 @@ __all__ = [
     "explain",
     "extend",
     "fit",
+    "fit_and_calibrate",
     "fit_batches",
     "guard",
     "init_ensemble",

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxuq._core.types import Array, PyTree
+from jaxuq._core.types import Array, InputError, PyTree
 
 T = TypeVar("T")
 
@@ -37,6 +37,16 @@ def local_device_count(tree: PyTree) -> int:
     """How many of this process's devices these rows are split among."""
     sharding = _row_sharding(tree)
     return 1 if sharding is None else len(sharding.addressable_devices)
+
+
+def check_on_host(name: str, *arguments: PyTree) -> None:
+    """Refuses a call under a transform. Under `jit` even a new array is traced."""
+    leaves = jax.tree.leaves((arguments, jax.device_put(0)))
+    if any(isinstance(x, jax.core.Tracer) for x in leaves):
+        raise InputError(
+            f"jaxuq.{name} runs on the host, so not under jit, vmap or grad. Call it "
+            "outside, and pass the detector in."
+        )
 
 
 def to_host(x: Array) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxuq._core import checks, outputs
 from jaxuq._core.types import Activations
+from jaxuq._data import fingerprints
 
 _HEAD, _COLUMNS = 256, 4096  # The rows and columns that precision is measured on.
 _TOLERATED_ROUNDING = 0.02  # Of the standard deviation.
@@ -22,15 +23,15 @@ class Audit:
         needs_logits: outputs.LogitsNeed,
     ) -> None:
         self._needs_layers, self._needs_logits = needs_layers, needs_logits
-        self._forms = np.full(outputs.FORMS, output == outputs.CLASSES)
+        self.forms = np.full(outputs.FORMS, output == outputs.CLASSES)
         self._head: dict[str, list[np.ndarray]] = {}
-        self._rows = 0
+        self._rows, self.sketch = 0, fingerprints.EMPTY
 
     def update(self, given: Activations) -> None:
         """Takes NumPy rows in the types that the user gave them."""
-        if self._forms[:2].any():
+        if self.forms[:2].any():
             with np.errstate(all="ignore"):
-                self._forms &= outputs.forms(checks.as_float32(given.logits)).all(0)
+                self.forms &= outputs.forms(checks.as_float32(given.logits)).all(0)
         if (room := _HEAD - self._rows) > 0:
             read = given if self._needs_layers else Activations({}, given.logits)
             for name, x in checks.named(read).items():
@@ -38,12 +39,14 @@ class Audit:
                     np.array(x[:room, :_COLUMNS], np.float64)
                 )
         self._rows += len(given.logits)
+        found = fingerprints.of_rows(given.layers, given.logits)
+        self.sketch = fingerprints.merged(self.sketch, np.asarray(found))
 
     def finish(
         self, rows: int, columns: int, everywhere: Callable[[np.ndarray], np.ndarray]
     ) -> None:
         """Refuses or warns. `everywhere` joins flags over all processes' `rows`."""
-        outputs.check_form(everywhere(self._forms), rows, columns, self._needs_logits)
+        outputs.check_form(everywhere(self.forms), rows, columns, self._needs_logits)
         for name, parts in self._head.items():
             _check_precision(name, np.concatenate(parts))
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxuq._core import checks
+from jaxuq._core.groups import Groups
 from jaxuq._core.outputs import CLASSES, MARKED, REGRESSION
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path, probabilities
@@ -15,9 +16,11 @@ from jaxuq._detector.detector import (
     ClassCalibration,
     Detector,
     check_detector,
+    check_groups,
 )
 from jaxuq._detector.path import Rows
 from jaxuq._detector.scoring import Evaluation, judge
+from jaxuq._methods import Probe
 from jaxuq._numerics import conformal
 
 _CALL = "jaxuq.calibrate(detector, held_out, labels=y_held_out)"
@@ -38,7 +41,8 @@ class Assessment:
     """What `assess` gives: a pytree of arrays.
 
     Attributes:
-      familiarity: The conformal p-value of the novelty score, `[n]`.
+      familiarity: The conformal p-value of the novelty score, `[n]`. It is NaN for a
+        method that learns from right and wrong answers, which has no such score.
       reason: A `Reason` for each row, `[n]` of int32.
     """
 
@@ -122,6 +126,17 @@ def _is_junk(calibration: Calibration, found: Evaluation) -> jax.Array:
     return found.valid & (found.scores.support < calibration.junk_limit)
 
 
+def _p_correct_unscored(
+    labelled: ClassCalibration, rows: Rows, predicted: Array
+) -> Array | float:
+    """For a sound row of a class that is always rejected, that class's accuracy."""
+    if labelled.rejected_accuracy is None:
+        return 0.0
+    total = rows.logits.max(1) + sum(x.sum(1) for x in rows.layers.values())
+    sound = jnp.isfinite(total) & (True if rows.mask is None else rows.mask)
+    return jnp.where(sound, jnp.take(labelled.rejected_accuracy, predicted), 0)
+
+
 def _assess(detector: Detector, rows: Rows) -> Assessment:
     found, calibration = judge(detector, rows), _calibration(detector, "assess")
     predicted, valid = answers(detector, found), found.valid
@@ -129,18 +144,20 @@ def _assess(detector: Detector, rows: Rows) -> Assessment:
     familiarity = conformal.p_value(
         conformal.Ranked(novelty, calibration.counts),
         found.raw("novelty"),
-        calibration.group(predicted),
+        calibration.cell(rows.groups, predicted),
     )
+    familiarity = jnp.where(valid, familiarity, 0)
+    if detector.method.output == MARKED or isinstance(detector.method, Probe):
+        familiarity = jnp.full_like(familiarity, jnp.nan)
     level = 1 - dict(calibration.goal).get("keep", 0.95)
-    classifies = detector.method.output == CLASSES
-    novel = (familiarity <= level) & (classifies and detector.method.needs_layers)
+    novel = (familiarity <= level) & detector.method.needs_layers
     junk = _is_junk(calibration, found)
     reason = jnp.select(
         [~valid, found.verdict.accepted, novel | junk],
         [Reason.INVALID.value, Reason.ACCEPTED.value, Reason.NOVEL.value],
         Reason.AMBIGUOUS.value,
     )
-    result = Assessment(jnp.where(valid, familiarity, 0), jnp.int32(reason), None, None)
+    result = Assessment(familiarity, jnp.int32(reason), None, None)
     if (labelled := calibration.labelled) is None:
         return result
     logs = class_scores(detector, found, rows, labelled.are_probabilities)
@@ -148,21 +165,25 @@ def _assess(detector: Detector, rows: Rows) -> Assessment:
     right = probabilities.p_correct(scaling, logs, predicted, found.raw("errors"))
     chance = 1 / logs.shape[1]
     right = jnp.where(junk, jnp.minimum(right, chance), right)
-    result = dataclasses.replace(result, _p_correct=jnp.where(valid, right, 0))
-    if not classifies:
+    right = jnp.where(valid, right, _p_correct_unscored(labelled, rows, predicted))
+    result = dataclasses.replace(result, _p_correct=right)
+    if detector.method.output != CLASSES:
         return result
     shares = jnp.exp(probabilities.tempered(logs, scaling.inverse_temperature))
     shares = jnp.where(junk[:, None], chance, shares)
     return dataclasses.replace(result, _probabilities=shares)
 
 
-def assess(detector: Detector, activations: Activations) -> Assessment:
+def assess(
+    detector: Detector, activations: Activations, *, groups: Groups = None
+) -> Assessment:
     """Says for each row how likely the answer is right, and how familiar the input is.
 
     A rejected row is `NOVEL` if its familiarity is at most `1 − keep` (0.05 under
     `max_error`), and otherwise `AMBIGUOUS`, as it always is for a method that reads the
     logits alone or learns from marks. An `INVALID` row, which is padding or cannot be
-    scored, has a `p_correct` and a familiarity of 0, and uniform probabilities.
+    scored, has a `p_correct` and a familiarity of 0, and uniform probabilities. But if
+    just its class is always rejected, `p_correct` is that class's held-out accuracy.
 
     The default method also tells junk, which lies far from all training rows. Rejected
     junk is `NOVEL`, and all junk has the probabilities of a guess. Up to 1% of familiar
@@ -172,21 +193,31 @@ def assess(detector: Detector, activations: Activations) -> Assessment:
       detector: A classifier's, from `calibrate`. `p_correct` and `probabilities` need
         it to have been given `labels`, and hold for familiar inputs.
       activations: The rows to assess.
+      groups: Each row's group, if `calibrate` had them.
     """
     _calibration(detector, "assess")
-    return path.run(_assess, detector, activations)
+    check_groups(detector, groups)
+    return path.run(_assess, detector, activations, groups=groups)
 
 
-def _label_set(detector: Detector, rows: Rows, coverage: float) -> jax.Array:
+def _label_set(
+    detector: Detector, rows: Rows, coverage: float, allow_empty: bool
+) -> jax.Array:
     found, calibration = judge(detector, rows), _calibration(detector, "label_set")
     labelled = _class_calibration(calibration)
     logs = class_scores(detector, found, rows, labelled.are_probabilities)
     logs = probabilities.tempered(logs, labelled.set_inverse_temperature)
-    by_prediction = conformal.lower_bounds(labelled.by_prediction, coverage)
-    by_label = conformal.lower_bounds(labelled.by_label, coverage)
-    group = calibration.group(found.verdict.prediction)
-    least = jnp.minimum(by_prediction[group][:, None], by_label[None])
+    predicted, classes = found.verdict.prediction, jnp.arange(logs.shape[1])[None]
+    cell = calibration.cell(rows.groups, predicted)[:, None]
+    # In its group, the cell that a row would have under each label.
+    cells = cell - predicted[:, None] + classes if calibration.classes > 1 else cell
+    least = jnp.minimum(
+        conformal.bounds(labelled.by_prediction, coverage, cell),
+        conformal.bounds(labelled.by_label, coverage, cells),
+    )
     sets = (logs >= least) | ~found.valid[:, None]
+    if not allow_empty:
+        sets |= ~sets.any(1, keepdims=True) & (classes == logs.argmax(1)[:, None])
     # Junk never gets one confident class. A set that grows keeps its guarantee.
     overconfident = _is_junk(calibration, found) & (sets.sum(1) == 1)
     rest = jnp.where(sets, -jnp.inf, logs)
@@ -194,7 +225,12 @@ def _label_set(detector: Detector, rows: Rows, coverage: float) -> jax.Array:
 
 
 def label_set(
-    detector: Detector, activations: Activations, coverage: float = 0.9
+    detector: Detector,
+    activations: Activations,
+    coverage: float = 0.9,
+    *,
+    groups: Groups = None,
+    allow_empty: bool = True,
 ) -> jax.Array:
     """The classes that each row could be, `[n, classes]` of bool.
 
@@ -208,17 +244,15 @@ def label_set(
       detector: A classifier's, from `calibrate` with `labels`.
       activations: The rows to give sets for.
       coverage: The share of labels to cover. Static under `jit`.
+      groups: Each row's group, if `calibrate` had them. One that had too few held-out
+        rows, or none, gets every class.
+      allow_empty: If false, an empty set gets the likeliest class. Static under `jit`.
     """
     calibration = _calibration(detector, "label_set")
     checks.check_share("coverage", coverage)
-    coverage = float(str(coverage))  # A float32 0.9 is still nine tenths.
+    check_groups(detector, groups)
     if detector.method.output != CLASSES or not detector._signature.classes:
         raise InputError("Label sets need a classifier's logits, and its class labels.")
     rows = len(_class_calibration(calibration).by_label.scores)
-    if rows < (needed := conformal.fewest_rows(coverage)):
-        raise InputError(
-            f"coverage={coverage} needs at least {needed} held-out rows for its "
-            f"quantile, which gets half of them or more, but it had {rows}. Add rows "
-            "or lower it."
-        )
-    return path.run(_label_set, detector, activations, coverage)
+    settings = conformal.checked(coverage, rows), bool(allow_empty)
+    return path.run(_label_set, detector, activations, *settings, groups=groups)

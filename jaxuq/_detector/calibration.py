@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core import checks, outputs, positions
+from jaxuq._core.groups import Groups, ids
 from jaxuq._core.outputs import REGRESSION
-from jaxuq._core.sharding import to_host
+from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import intervals, path, thresholds, tuning
+from jaxuq._data import fingerprints
+from jaxuq._detector import freshness, intervals, path, thresholds, tuning
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.path import Rows
 from jaxuq._detector.scoring import judge
-from jaxuq._methods import Method
+from jaxuq._detector.thresholds import Cells
 
 
 def calibrate(
@@ -23,6 +25,7 @@ def calibrate(
     keep: float | None = None,
     *,
     per_class: bool = False,
+    groups: Groups = None,
     labels: Array | None = None,
     max_error: float | None = None,
     confidence: float | None = None,
@@ -40,15 +43,20 @@ def calibrate(
     Neither promises anything about novel inputs. Positions count as rows, though they
     are not independent: `docs/language.md` says what holds for them.
 
-    A classifier's `labels` also prepare `assess` and `label_set`. Up to half of the
-    rows then tune the method's weights, if it has any to learn, and the label sets'
-    temperature. Whatever has a guarantee is set on the other rows.
+    With `groups` or `per_class`, each group or class gets its own guarantee. Where one
+    has too few rows for that, all its rows are rejected, and a warning names it.
+
+    A classifier's `labels` also prepare `assess` and `label_set`. Where it pays, some
+    rows then tune the method's weights and the label sets' temperature. Whatever has a
+    guarantee is set on the other rows.
 
     Args:
       detector: From `fit`. An earlier calibration is replaced.
       held_out: Familiar rows, set aside from training.
       keep: The share of familiar rows to accept. 0.95 unless `max_error` is given.
       per_class: Set a threshold, and give the guarantee, for each predicted class.
+      groups: An integer or a name for each input. Whatever uses the calibration then
+        needs `groups` too.
       labels: The true classes of `held_out`. For a regressor, its targets, for
         `interval`. For a `Probe`, whether each answer is right.
       max_error: The error rate to allow among accepted predictions.
@@ -58,7 +66,10 @@ def calibrate(
       ValueError: If there are too few rows; the message says how many are needed.
     """
     check_detector(detector)
+    check_on_host("calibrate", detector, held_out, labels)
     method = detector.method
+    if np.ndim(per_class):
+        raise InputError("`per_class` is True or False. Pass an array as `groups`.")
     if method.output == REGRESSION and (
         per_class or max_error is not None or confidence is not None
     ):
@@ -71,7 +82,7 @@ def calibrate(
         method.output != outputs.CLASSES or not detector._signature.classes
     ):
         raise InputError("`per_class` needs a classifier's predictions. Leave it out.")
-    rows, shape = path.admit(detector, held_out, lone_row=False)
+    rows, shape = path.admit(detector, held_out, groups, lone_row=False)
     real = positions.real(shape, rows.logits.shape[1], rows.mask, labels, method.output)
     inputs = len(np.unique(real.numbering[:, 0]))
     if max_error is not None and inputs < len(real.flat):
@@ -83,27 +94,38 @@ def calibrate(
     rows = rows._replace(mask=None)
     if len(real.flat) < len(rows.logits):  # Rows with no padding stay on their devices.
         rows = jax.tree.map(lambda x: to_host(x)[real.flat], rows)
-    are_probabilities = _check_rows(method, rows, real.numbering)
+    are_probabilities, hashes = _check_rows(detector, rows, real.numbering)
     detector = dataclasses.replace(detector, _calibration=None)
-    groups = method.output.width(detector._signature.classes) if per_class else 1
+    classes = method.output.width(detector._signature.classes) if per_class else 1
+    known, cells = _cells(rows, groups, classes)
 
     if real.labels is None or method.output == REGRESSION:
         found = jax.tree.map(to_host, path.answer(judge, detector, rows))
-        calibration = thresholds.for_groups(detector, found, None, goal, groups)
+        calibration = thresholds.for_cells(detector, found, None, goal, cells)
         if (targets := real.given_labels) is not None:
             raw = np.asarray(found.scores.raw)
-            errors = intervals.scaled_errors(detector, raw, rows.logits, targets)
+            errors = intervals.scaled_errors(
+                detector, raw, rows.logits, targets, cells.group
+            )
             calibration = dataclasses.replace(calibration, errors=errors)
     else:
         calibration = tuning.calibrate_with_labels(
-            detector, rows, real.labels, goal, groups, are_probabilities
+            detector, rows, real.labels, goal, cells, are_probabilities, hashes
         )
-    if inputs < len(real.flat):
-        calibration = dataclasses.replace(
-            calibration, inputs=np.array([inputs], np.int32)
-        )
+    several = np.array([inputs], np.int32) if inputs < len(real.flat) else None
+    calibration = dataclasses.replace(calibration, inputs=several, groups=known)
     calibration = jax.tree.map(jnp.asarray, calibration)
     return dataclasses.replace(detector, _calibration=calibration)
+
+
+def _cells(rows: Rows, groups: Groups, classes: int) -> tuple[Array | None, Cells]:
+    """The ids of the groups that have rows, and the cells of those rows."""
+    if rows.groups is None or not len(rows.groups):
+        return None, Cells(np.zeros(len(rows.logits), int), [""], classes)
+    known, group = np.unique(to_host(rows.groups), return_inverse=True)
+    given = np.unique(to_host(groups)).tolist()
+    name = dict(zip(ids(given).tolist(), given, strict=True))
+    return known, Cells(group, [f" in group {name[k]!r}" for k in known], classes)
 
 
 def check_goal(
@@ -130,22 +152,29 @@ def check_goal(
     return {name: float(value) for name, value in goal.items()}
 
 
-def _inspect(_: None, rows: Rows, output: outputs.Output) -> tuple[Activations, Array]:
-    """Each array as one column that is NaN unless it is finite; the logits' forms."""
+def _inspect(
+    _: None, rows: Rows, output: outputs.Output
+) -> tuple[Activations, Array, Array]:
+    """A column for each array that is NaN unless it is finite; forms; fingerprints."""
     columns = jax.tree.map(
         lambda x: jnp.where(jnp.isfinite(x).all(1, keepdims=True), 0, jnp.nan),
         Activations(rows.layers, output.canonical(rows.logits)),
     )
-    return columns, outputs.forms(rows.logits)
+    hashes = fingerprints.of_rows(rows.layers, rows.logits)
+    return columns, outputs.forms(rows.logits), hashes
 
 
-def _check_rows(method: Method, rows: Rows, numbering: np.ndarray) -> bool:
-    """Checks rows where they are, and says whether their logits are probabilities."""
+def _check_rows(
+    detector: Detector, rows: Rows, numbering: np.ndarray
+) -> tuple[bool, np.ndarray]:
+    """Checks rows where they are. Gives whether they hold probabilities, and hashes."""
+    method = detector.method
     found = path.answer(_inspect, None, rows, method.output)
-    finite, forms = jax.tree.map(to_host, found)
+    finite, forms, hashes = jax.tree.map(to_host, found)
     checks.check_finite(finite, numbering)
+    freshness.check_held_out(detector, hashes)
     count, columns = rows.logits.shape
     if method.output == outputs.CLASSES:
         outputs.check_form(forms.all(0), count, columns, method.needs_logits)
     probabilities, _, binary = forms.all(0)
-    return bool(probabilities and not binary and columns > 1)
+    return bool(probabilities and not binary and columns > 1), hashes

@@ -7,11 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxuq._core.checks import Signature
+from jaxuq._core.groups import Groups
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array, InputError, PyTree
 from jaxuq._detector.probabilities import Scaling
 from jaxuq._methods import Method
 from jaxuq._numerics.conformal import Ranked
+
+
+@saved_as("detector.Training")
+class Training(NamedTuple):
+    """What a detector knows of the rows that it was fitted on."""
+
+    fingerprints: Array  # [8192], the least of theirs
+    forms: Array  # [3], the `outputs.forms` that they all had
 
 
 @saved_as("calibration.Labelled")
@@ -23,6 +32,7 @@ class ClassCalibration(NamedTuple):
     set_inverse_temperature: Array  # [1], from other rows than the scores below
     by_prediction: Ranked  # The log-probability of each true label
     by_label: Ranked  # The same, grouped by that label
+    rejected_accuracy: Array | None = None  # [classes], if any are always rejected
 
 
 @saved_as("calibration.Profile")
@@ -37,21 +47,25 @@ class Profile(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """Thresholds on the raw score: one for all rows, or one for each predicted class.
+    """Thresholds on the raw score, one for each cell.
+
+    A cell is a group of rows or, under `per_class`, a predicted class within a group.
+    Without `groups`, all rows are of one group.
 
     Attributes:
-      threshold: The least raw score that is accepted, `[groups]`.
-      scores: The held-out rows' raw scores, sorted by group and then by value.
-      counts: How many of those each group has, `[groups]`.
+      threshold: The least raw score that is accepted, `[cells]`.
+      scores: The held-out rows' raw scores, sorted by cell and then by value.
+      counts: How many of those each cell has, `[cells]`.
       goal: What was asked for, as pairs of argument and value.
       errors: A regressor's held-out errors over their expected size, `[n, outputs]`,
-        with each column sorted. None without targets.
+        with each column sorted by cell and value. None without targets.
       novelty: Like `scores`, for a method that has a separate novelty score.
       learned: The fields of the state that `Method.learn` replaced.
       held_out: None if release 0.1 calibrated it.
       labelled: None without a classifier's labels.
       inputs: How many inputs the rows came from, `[1]`, if any gave several positions.
       junk_limit: A row is junk if its `Scores.support` is less, `[1]`.
+      groups: The ids of the groups, ascending.
     """
 
     threshold: Array
@@ -65,11 +79,23 @@ class Calibration:
     labelled: ClassCalibration | None = None
     inputs: Array | None = None
     junk_limit: Array | None = None
+    groups: Array | None = None
 
-    def group(self, prediction: jax.Array) -> jax.Array:
-        """Which threshold applies to each row."""
-        per_class = len(self.threshold) > 1
-        return prediction if per_class else jnp.zeros(prediction.shape[0], jnp.int32)
+    @property
+    def classes(self) -> int:
+        """How many cells each group has: 1, unless there is one for each class."""
+        return len(self.threshold) // (1 if self.groups is None else len(self.groups))
+
+    def cell(self, groups: Array | None, prediction: jax.Array) -> jax.Array:
+        """Each row's cell. Where its group is unknown, that is past the last."""
+        own = prediction if self.classes > 1 else jnp.zeros(prediction.shape[0], "i4")
+        if self.groups is None:
+            return own
+        if groups is None:
+            return own + len(self.threshold)
+        index = jnp.searchsorted(self.groups, groups)
+        known = jnp.take(self.groups, index, mode="clip") == groups
+        return own + jnp.where(known, index * self.classes, len(self.threshold))
 
 
 @jax.tree_util.register_dataclass
@@ -85,6 +111,7 @@ class Detector:
     _signature: Signature = dataclasses.field(metadata={"static": True})
     _state: PyTree
     _calibration: Calibration | None = None
+    _training: Training | None = None
 
     @property
     def layers(self) -> dict[str, int]:
@@ -93,8 +120,12 @@ class Detector:
 
     @property
     def raw_threshold(self) -> Array | None:
-        """The least raw score accepted, `[1]` or `[classes]`; None if uncalibrated."""
+        """The least raw score accepted, by group, then class. None if uncalibrated."""
         return None if self._calibration is None else self._calibration.threshold
+
+    @property
+    def _by_group(self) -> bool:
+        return self._calibration is not None and self._calibration.groups is not None
 
     def retune(self, **settings: Any) -> "Detector":
         """A copy with new values for settings that need no new fit.
@@ -139,6 +170,17 @@ def check_detector(detector: Detector) -> None:
         raise InputError(
             "Expected a detector from jaxuq.fit or jaxuq.load, not "
             f"{type(detector).__name__}. Check the order of the arguments."
+        )
+
+
+def check_groups(detector: Detector, groups: Groups) -> None:
+    """Refuses `groups` that the calibration lacks, and their lack where it has some."""
+    check_detector(detector)
+    if detector._by_group == (groups is None):
+        raise InputError(
+            "This detector is calibrated by group. Give each row's as `groups`."
+            if groups is None
+            else "This detector has no groups. Give `groups` to jaxuq.calibrate first."
         )
 
 

@@ -4,13 +4,17 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxuq._core import checks
+from jaxuq._core.sharding import check_on_host
 from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._data import fingerprints
 from jaxuq._data.audit import Audit
 from jaxuq._data.source import Batches, Source
 from jaxuq._data.stream import Stream
-from jaxuq._detector.detector import Detector
+from jaxuq._detector.detector import Detector, Training
 from jaxuq._methods import LatentDistances, LatentNeighbors, Method, Probe
 from jaxuq._methods.protocol import fit_state
 
@@ -39,6 +43,7 @@ def fit(
       ValueError: For rows that are not finite, labels out of range, too few rows, or a
         fit too large for the memory.
     """
+    check_on_host("fit", activations, labels)
     _check_method(method)
     return _fit(Source(lambda: [(activations, labels)]), method, one_batch=True)
 
@@ -54,6 +59,7 @@ def fit_batches(
         data loader, or a function that returns a fresh iterator.
       method: As for `fit`.
     """
+    check_on_host("fit_batches")
     _check_method(method)
     if isinstance(batches, Activations):
         raise InputError("These are the activations of one batch. Use jaxuq.fit.")
@@ -117,4 +123,9 @@ def _fit(batches: Source, method: Method | None, one_batch: bool = False) -> Det
     audit = Audit(method.output, method.needs_layers, method.needs_logits)
     stream = Stream(batches, method.layers, one_batch, method.output, audit)
     with jax.set_mesh(None):  # Each device works alone; `stream` recalls the mesh.
-        return Detector(method, stream.given, fit_state(method, stream))
+        state = fit_state(method, stream)
+        training = Training(
+            jnp.asarray(stream.merge_processes(fingerprints.merged, audit.sketch)),
+            jnp.asarray(stream.merge_processes(np.logical_and, audit.forms)),
+        )
+    return Detector(method, stream.given, state, _training=training)

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.checks import as_float32, check_share, warn
+from jaxuq._core.groups import Groups
 from jaxuq._core.outputs import REGRESSION
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path
-from jaxuq._detector.detector import Detector, check_detector
+from jaxuq._detector.detector import Detector, check_groups
 from jaxuq._detector.scoring import LOWEST, judge
 from jaxuq._numerics import conformal
 
@@ -17,21 +18,14 @@ _MARGIN = 5e-5
 _TOLERATED_WIDENING = 1.05
 
 
-def conformal_quantile(ascending: Array, coverage: float) -> Array:
-    """The `⌈coverage (n + 1)⌉`-th of the `n` rows."""
-    rank = conformal.rank(len(ascending), coverage)
-    if rank > len(ascending):
-        raise InputError(
-            f"coverage={coverage} needs at least {conformal.fewest_rows(coverage)} "
-            f"held-out rows, but there were {len(ascending)}. Add rows or lower it."
-        )
-    return ascending[rank - 1]
-
-
 def scaled_errors(
-    detector: Detector, raw: np.ndarray, predictions: Array, targets: Array
+    detector: Detector,
+    raw: np.ndarray,
+    predictions: Array,
+    targets: Array,
+    cell: np.ndarray,
 ) -> jax.Array:
-    """Held-out errors over their expected size, with each column sorted.
+    """Held-out errors over their expected size, with each column sorted by `cell`.
 
     An interval's ends are float32, so each error reaches to the first float32 at or
     past its target. A margin then keeps rounding from uncovering rows that tie.
@@ -48,7 +42,8 @@ def scaled_errors(
     errors = np.abs(reached.astype(np.float64) - predicted)
     _check_resolution(errors.mean(0), np.abs(exact - given).mean(0), exact)
     scaled = errors / np.asarray(_error_scale(detector, raw))
-    return jnp.asarray(np.sort(scaled, 0) * (1 + _MARGIN), jnp.float32)
+    columns = [x[np.lexsort((x, cell))] for x in scaled.T]
+    return jnp.asarray(np.stack(columns, 1) * (1 + _MARGIN), jnp.float32)
 
 
 def _check_resolution(
@@ -74,18 +69,12 @@ def _error_scale(detector: Detector, raw: Array) -> jax.Array:
     return jnp.where(raw[:, None] > LOWEST, scale, jnp.inf)
 
 
-def _held_out_errors(detector: Detector) -> Array:
-    errors = None if detector._calibration is None else detector._calibration.errors
-    if errors is None:
-        raise InputError(
-            "Intervals need a detector fitted with method=jaxuq.LatentRegression(), "
-            "then jaxuq.calibrate(detector, held_out, labels=held_out_targets)."
-        )
-    return errors
-
-
 def interval(
-    detector: Detector, activations: Activations, coverage: float = 0.9
+    detector: Detector,
+    activations: Activations,
+    coverage: float = 0.9,
+    *,
+    groups: Groups = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The low and high ends around each prediction, which part as trust falls.
 
@@ -98,23 +87,35 @@ def interval(
       detector: A `LatentRegression`, calibrated with the held-out targets as `labels`.
       activations: The rows to score.
       coverage: The share of targets to cover. Static under `jit`.
+      groups: Each row's group, if `calibrate` had them. One that had too few held-out
+        rows, or none, gets infinite ends.
 
     Returns:
       Two arrays of the shape of the predictions.
     """
-    check_detector(detector)
+    check_groups(detector, groups)
     check_share("coverage", coverage)
-    _held_out_errors(detector)
-    low, high = path.run(_ends, detector, activations, float(str(coverage)))
+    errors = None if detector._calibration is None else detector._calibration.errors
+    if errors is None:
+        raise InputError(
+            "Intervals need a detector fitted with method=jaxuq.LatentRegression(), "
+            "then jaxuq.calibrate(detector, held_out, labels=held_out_targets)."
+        )
+    coverage = conformal.checked(coverage, len(errors))
+    low, high = path.run(_ends, detector, activations, coverage, groups=groups)
     return path.like_output(low, activations), path.like_output(high, activations)
 
 
 def _ends(
     detector: Detector, rows: path.Rows, coverage: float
 ) -> tuple[jax.Array, jax.Array]:
-    found = judge(detector, rows)
-    factor = conformal_quantile(_held_out_errors(detector), coverage)
-    half = _error_scale(detector, found.scores.raw) * factor[None]
+    found, calibration = judge(detector, rows), detector._calibration
+    assert calibration is not None
+    assert calibration.errors is not None
+    cell = calibration.cell(rows.groups, found.verdict.prediction)
+    errors = conformal.Ranked(calibration.errors, calibration.counts)
+    factors = conformal.bounds(errors, coverage, cell, upper=True)
+    half = _error_scale(detector, found.scores.raw) * factors
     centre, valid = found.verdict.prediction, jnp.isfinite(half)
     low = jnp.where(valid, centre - half, -jnp.inf)
     return low, jnp.where(valid, centre + half, jnp.inf)

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxuq._core import checks, padding, positions, sharding
+from jaxuq._core.groups import Groups, of_rows
 from jaxuq._core.types import Activations, Array
+from jaxuq._detector import freshness
 from jaxuq._detector.detector import Detector, check_detector
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ class Rows(NamedTuple):
     layers: Mapping[str, Array]  # [n, width], just those that the detector reads
     logits: Array  # [n, columns]
     mask: Array | None  # [n]
+    groups: Array | None = None  # [n], their ids
 
 
 def run(
@@ -29,9 +32,10 @@ def run(
     detector: Detector,
     activations: Activations,
     *settings: Hashable,
+    groups: Groups = None,
 ) -> T:
     """`question(detector, rows, *settings)`, with the leading axes of `activations`."""
-    rows, shape = admit(detector, activations)
+    rows, shape = admit(detector, activations, groups)
     found = answer(question, detector, rows, *settings)
     if len(shape) == 1:
         return found
@@ -39,16 +43,25 @@ def run(
 
 
 def admit(
-    detector: Detector, activations: Activations, *, lone_row: bool = True
+    detector: Detector,
+    activations: Activations,
+    groups: Groups = None,
+    *,
+    lone_row: bool = True,
 ) -> tuple[Rows, tuple[int, ...]]:
     """The only check of the arguments. Gives the rows, and the axes that they had."""
     check_detector(detector)
     given = checks.conform(activations, detector._signature, lone_row=lone_row)
-    rows, shape = Rows(given.layers, given.logits, given.mask), given.logits.shape[:-1]
-    if len(shape) == 1:
-        return rows, shape
-    rows = sharding.split_by_rows(rows) if shape else rows
-    return padding.rearrange(lambda x: positions.flattened(x, shape), rows), shape
+    ids = None if groups is None else of_rows(groups, given.logits)
+    rows, shape = (
+        Rows(given.layers, given.logits, given.mask, ids),
+        given.logits.shape[:-1],
+    )
+    if len(shape) != 1:
+        rows = sharding.split_by_rows(rows) if shape else rows
+        rows = padding.rearrange(lambda x: positions.flattened(x, shape), rows)
+    freshness.check_form(detector, rows.logits, rows.mask)
+    return rows, shape
 
 
 def answer(question: Question[T], detector: Any, rows: Rows, *settings: Hashable) -> T:

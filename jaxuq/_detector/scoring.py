@@ -1,23 +1,30 @@
 """Scores and decisions. All of it works under `jit`, `vmap` and `grad`."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 
 from jaxuq._core import padding
+from jaxuq._core.groups import Groups, ids
 from jaxuq._core.types import Activations, InputError, PyTree
 from jaxuq._detector import path
-from jaxuq._detector.detector import Detector, check_detector, check_threshold, replaced
+from jaxuq._detector.detector import (
+    Detector,
+    check_detector,
+    check_groups,
+    check_threshold,
+    replaced,
+)
 from jaxuq._detector.path import Rows
 from jaxuq._methods import LatentGaussian
 from jaxuq._methods.protocol import Scores, scores_of
 from jaxuq._numerics import conformal, gaussian
 
-T = TypeVar("T")
 Detect = Literal["both", "errors", "novelty"]
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -75,17 +82,20 @@ def judge(detector: Detector, rows: Rows) -> Evaluation:
     if calibration is None:  # `check_threshold` guards an unbounded method's verdict.
         accepted, p_value = scores.score > 0.5, None
     else:
-        group = calibration.group(prediction)
-        accepted = scores.raw >= calibration.threshold[group]
+        cell = calibration.cell(rows.groups, prediction)
+        least_raw = jnp.take(calibration.threshold, cell, fill_value=jnp.inf)
+        accepted = scores.raw >= least_raw
         held_out = conformal.Ranked(calibration.scores, calibration.counts)
-        p_value = jnp.where(valid, conformal.p_value(held_out, scores.raw, group), 0)
+        p_value = jnp.where(valid, conformal.p_value(held_out, scores.raw, cell), 0)
     verdict = Verdict(prediction, scores.score, accepted & valid)
     return Evaluation(verdict, scores, valid, p_value)
 
 
-def evaluate(detector: Detector, activations: Activations) -> Evaluation:
+def evaluate(
+    detector: Detector, activations: Activations, groups: Groups = None
+) -> Evaluation:
     """All of the `Evaluation` at once, for tables that show most of it."""
-    return path.run(judge, detector, activations)
+    return path.run(judge, detector, activations, groups=groups)
 
 
 def _part(detector: Detector, rows: Rows, name: str) -> Any:
@@ -126,14 +136,18 @@ def score(
     return path.run(_score, detector, activations, bool(raw), detect)
 
 
-def accept(detector: Detector, activations: Activations) -> jax.Array:
+def accept(
+    detector: Detector, activations: Activations, *, groups: Groups = None
+) -> jax.Array:
     """Whether to trust each prediction, `[n]` of bool.
 
     A calibrated detector uses its threshold. Until then, a method whose scores lie from
-    0 to 1 accepts those above 0.5, and any other raises a `ValueError`.
+    0 to 1 accepts those above 0.5, and any other raises a `ValueError`. One calibrated
+    with `groups` needs them here too, and rejects the rows of a group that it lacks.
     """
     check_threshold(detector)
-    return path.run(_part, detector, activations, "verdict.accepted")
+    check_groups(detector, groups)
+    return path.run(_part, detector, activations, "verdict.accepted", groups=groups)
 
 
 def explain(
@@ -149,13 +163,16 @@ def explain(
     return path.run(_part, detector, activations, name)
 
 
-def p_value(detector: Detector, activations: Activations) -> jax.Array:
+def p_value(
+    detector: Detector, activations: Activations, *, groups: Groups = None
+) -> jax.Array:
     """Each row's conformal p-value against the calibration rows, `[n]`.
 
     For a row like those, the chance of a p-value of `p` or less is at most `p`. A row
-    that cannot be scored gets 0.
+    that cannot be scored gets 0. With `groups`, it is compared with its own group.
     """
-    result = path.run(_part, detector, activations, "p_value")
+    check_groups(detector, groups)
+    result = path.run(_part, detector, activations, "p_value", groups=groups)
     if result is None:
         raise InputError(
             "P-values need held-out rows to compare with. Call "
@@ -192,22 +209,34 @@ def _log_densities(detector: Detector, rows: Rows) -> dict[str, jax.Array]:
     return {k: of_layer(k, x) for k, x in detector._state.gaussians.items()}
 
 
-def _guarded(
-    forward: Callable[..., Activations], detector: Detector, /, *args: Any, **kw: Any
+def _verdict(
+    forward: Callable[..., Activations],
+    detector: Detector,
+    groups: Groups,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Verdict:
-    activations = forward(*args, **kw)
-    prediction, score, accepted = path.run(_part, detector, activations, "verdict")
-    return Verdict(path.like_output(prediction, activations), score, accepted)
+    rows = forward(*args, **kwargs)
+    found = path.run(_part, detector, rows, "verdict", groups=groups)
+    return found._replace(prediction=path.like_output(found.prediction, rows))
 
 
 @dataclasses.dataclass(frozen=True)
-class _InChunks:
-    """Calls its first argument in chunks. It hashes, as a pytree's static part must."""
+class _Guard:
+    """`_verdict` in chunks. It hashes, as a pytree's static part must."""
 
-    most: int
+    batch_size: int | None
 
-    def __call__(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        return padding.call_in_chunks(function, self.most, *args, **kwargs)
+    def __call__(
+        self, forward: Any, detector: Detector, /, *args: Any, **kwargs: Any
+    ) -> Verdict:
+        groups = None
+        if detector._by_group:  # Otherwise the keyword is the model's.
+            check_groups(detector, kwargs.get("groups"))
+            groups = ids(kwargs.pop("groups"))
+        verdict = functools.partial(_verdict, forward, detector)
+        return padding.call_in_chunks(verdict, self.batch_size, groups, *args, **kwargs)
 
 
 def guard(
@@ -228,6 +257,7 @@ def guard(
     Returns:
       A function with the arguments of `forward`, to wrap in `jax.jit`. It is also a
       pytree: pass it to a jitted function to keep large weights out of the program.
+      If the detector is calibrated by group, it also takes the keyword `groups`.
     """
     check_threshold(detector)
     padding.check_batch_size(batch_size)
@@ -235,7 +265,4 @@ def guard(
         forward = forward._only(detector.layers, batch_size)
     if jax.tree_util.all_leaves([forward]):
         forward = jax.tree_util.Partial(forward)
-    guarded = jax.tree_util.Partial(_guarded, forward, detector)
-    if batch_size is None:
-        return guarded
-    return jax.tree_util.Partial(_InChunks(batch_size), guarded)
+    return jax.tree_util.Partial(_Guard(batch_size), forward, detector)

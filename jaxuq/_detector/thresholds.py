@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
+from jaxuq._core.checks import warn
 from jaxuq._core.outputs import CLASSES
 from jaxuq._core.types import InputError
 from jaxuq._detector.detector import Calibration, Detector, Profile
@@ -15,6 +17,27 @@ from jaxuq._numerics import conformal
 _CANDIDATES = 32  # Thresholds that the error bound tries, sharing its risk equally.
 _JUNK_SHARE = 0.01  # The most held-out rows that `assess` may take for junk.
 _MARGIN, _TIED_MARGIN = 5e-5, 2e-2  # Of the scores' spread.
+_MOST_NAMED = 20
+
+
+class Cells(NamedTuple):
+    """How held-out rows are dealt among thresholds, as `Calibration` describes."""
+
+    group: np.ndarray  # [n], an index into `names`
+    names: list[str]  # For messages. Rows with no groups have one, whose name is "".
+    classes: int  # 1, unless each class has a cell
+
+    @property
+    def size(self) -> int:
+        return len(self.names) * self.classes
+
+    def of(self, classes: np.ndarray) -> np.ndarray:
+        """Each row's cell, if these are the rows' classes."""
+        return self.group * self.classes + (classes if self.classes > 1 else 0)
+
+    def where(self, cell: int) -> str:
+        group, k = divmod(cell, self.classes)
+        return self.names[group] + f" predicted as class {k}" * (self.classes > 1)
 
 
 def _margins(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -42,11 +65,11 @@ def _lowered(scores: np.ndarray) -> np.ndarray:
     return np.sort(np.maximum(found, LOWEST)).astype(np.float32)
 
 
-def fewest_rows(goal: Mapping[str, float], groups: int) -> int:
-    """The held-out rows that each of `groups` needs for this goal, at the least."""
+def fewest_rows(goal: Mapping[str, float], cells: int) -> int:
+    """The held-out rows that each of the `cells` needs for this goal, at the least."""
     if "keep" in goal:
         return conformal.fewest_rows(goal["keep"])
-    risk = (1 - goal["confidence"]) / groups / _CANDIDATES
+    risk = (1 - goal["confidence"]) / cells / _CANDIDATES
     return math.ceil(math.log(risk) / math.log1p(-goal["max_error"])) + 1
 
 
@@ -71,7 +94,7 @@ def _error_bound_threshold(
     scores: np.ndarray,
     wrong: np.ndarray,
     goal: Mapping[str, float],
-    groups: int,
+    cells: int,
     where: str,
 ) -> float:
     """The lowest candidate whose Clopper–Pearson bound is at most `max_error`.
@@ -80,7 +103,7 @@ def _error_bound_threshold(
     the rows above it are independent draws, so their errors are binomial. Where the
     lowest scores tie, the first candidate lies just below them instead.
     """
-    max_error, fewest = goal["max_error"], fewest_rows(goal, groups)
+    max_error, fewest = goal["max_error"], fewest_rows(goal, cells)
     if len(scores) < fewest:
         raise InputError(
             f"max_error={max_error} at this confidence needs at least {fewest} "
@@ -95,7 +118,7 @@ def _error_bound_threshold(
     below = np.searchsorted(scores, candidates)
     errors = wrong.sum() - np.concatenate([[0], np.cumsum(wrong)])[below]
     right = len(scores) - np.maximum(below, 1) - errors  # One row marks the threshold.
-    risk = (1 - goal["confidence"]) / groups / _CANDIDATES
+    risk = (1 - goal["confidence"]) / cells / _CANDIDATES
     bounds = np.where(right > 0, special.betainccinv(errors + 1, right, risk), 1)
     if bounds.min() > max_error:
         raise InputError(
@@ -106,34 +129,46 @@ def _error_bound_threshold(
     return candidates[bounds <= max_error].min()
 
 
-def for_groups(
+def for_cells(
     detector: Detector,
     found: Evaluation,
     wrong: np.ndarray | None,
     goal: dict[str, float],
-    groups: int,
-    besides: str = "",
+    cells: Cells,
 ) -> Calibration:
-    """The threshold and p-values that these rows, on the host, give each group."""
+    """The threshold and p-values that these rows, on the host, give each cell.
+
+    A cell that cannot meet the goal rejects every row. If none can, that is an error.
+    """
     raw, predicted = np.asarray(found.scores.raw), np.asarray(found.verdict.prediction)
-    group = predicted if groups > 1 else np.zeros(len(raw), int)
-    rejected = detector.method.rejected_classes(detector._state) if groups > 1 else []
-
-    def threshold(k: int, rows: np.ndarray) -> float:
-        where = f" predicted as class {k}" * (groups > 1) + besides
-        if k in rejected:
-            return np.inf
-        if wrong is None or "keep" in goal:
-            return _conformal_threshold(raw[rows], goal["keep"], where)
-        return _error_bound_threshold(raw[rows], wrong[rows], goal, groups, where)
-
-    members = enumerate(conformal.members(raw, group, groups))
-    least = np.array([threshold(k, rows) for k, rows in members], np.float32)
-    scores, counts = conformal.ranked(raw, group, groups, _lowered)
+    cell = cells.of(predicted)
+    rejected = detector.method.rejected_classes(detector._state)
+    least, faults = np.full(cells.size, np.inf, np.float32), {}
+    for k, rows in enumerate(conformal.members(raw, cell, cells.size)):
+        if cells.classes > 1 and k % cells.classes in rejected:
+            continue
+        where = cells.where(k)
+        try:
+            least[k] = (
+                _conformal_threshold(raw[rows], goal["keep"], where)
+                if wrong is None or "keep" in goal
+                else _error_bound_threshold(
+                    raw[rows], wrong[rows], goal, cells.size, where
+                )
+            )
+        except InputError as error:
+            faults[f"{where} ({len(rows)} held out)"] = error
+    if faults:
+        first, more = next(iter(faults.values())), len(faults) - _MOST_NAMED
+        if np.isinf(least).all():
+            raise first
+        named = ",".join([*faults][:_MOST_NAMED]) + f", and {more} more" * (more > 0)
+        warn(f"Every row is rejected that is{named}. {first}")
+    scores, counts = conformal.ranked(raw, cell, cells.size, _lowered)
     novelty = None
     if found.scores.novelty is not None:
         separate = np.asarray(found.scores.novelty)
-        novelty = conformal.ranked(separate, group, groups, _lowered).scores
+        novelty = conformal.ranked(separate, cell, cells.size, _lowered).scores
     limit = None
     if found.scores.support is not None:
         # A network that overfits has new rows farther out than its training rows.

@@ -9,28 +9,32 @@ import numpy as np
 from jaxuq._core import checks
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, PyTree
+from jaxuq._data import fingerprints
 from jaxuq._detector import path, probabilities, thresholds
 from jaxuq._detector.assessment import answers, class_scores
 from jaxuq._detector.detector import Calibration, ClassCalibration, Detector, replaced
 from jaxuq._detector.path import Rows
 from jaxuq._detector.scoring import Evaluation, judge
+from jaxuq._detector.thresholds import Cells
 from jaxuq._numerics import conformal
 
 _FEWEST_TUNING_ROWS = 30
-_SLACK = 16  # Times the fewest rows for a goal, as errors or small classes need more.
+_FEWEST_LEFT = 100  # Enough for a monitor, and for sets that cover 0.99.
+_SLACK = 16  # Times the fewest rows for a goal, as errors or small groups need more.
 
 
-def _tuning_rows(count: int, goal: dict[str, float], groups: int) -> np.ndarray:
-    """A mask of up to half of the rows, as many as the goal can spare.
+def _tuning_rows(detector: Detector, goal: dict[str, float], cells: Cells) -> int:
+    """As many as the method asks for, and the smallest group can spare its share of.
 
-    It depends on the count alone, so the other rows remain independent draws.
+    That depends on the fit and the groups' sizes alone, so the other rows remain
+    independent draws within each group. Within each class they would not.
     """
-    slack = 1 if "keep" in goal and groups == 1 else _SLACK
-    spare = min(
-        count - slack * groups * thresholds.fewest_rows(goal, groups), count // 2
-    )
-    size = spare if spare >= _FEWEST_TUNING_ROWS else 0
-    return np.random.default_rng(0).permutation(count) < size
+    count, smallest = len(cells.group), np.bincount(cells.group, minlength=1).min()
+    slack = 1 if "keep" in goal and cells.size == 1 else _SLACK
+    left = max(slack * thresholds.fewest_rows(goal, cells.size), _FEWEST_LEFT)
+    spare = count * (smallest - left) // max(smallest, 1)
+    size = min(detector.method.rows_to_tune(detector._state, count), spare)
+    return size if size >= _FEWEST_TUNING_ROWS and cells.classes == 1 else 0
 
 
 def _judged(
@@ -58,8 +62,9 @@ def calibrate_with_labels(
     held_out: Rows,
     labels: np.ndarray,
     goal: dict[str, float],
-    groups: int,
+    cells: Cells,
     are_probabilities: bool,
+    hashes: np.ndarray,
 ) -> Calibration:
     """Tunes on some rows, and sets whatever has a guarantee on the others."""
 
@@ -67,7 +72,7 @@ def calibrate_with_labels(
         found = path.answer(_judged, detector, held_out, are_probabilities)
         return jax.tree.map(to_host, found)
 
-    tuning = _tuning_rows(len(labels), goal, groups)
+    tuning = fingerprints.chosen(hashes, _tuning_rows(detector, goal, cells))
     found, logs = judged(detector)
     if learned := _learn(detector, held_out, labels, tuning & found.valid):
         state = replaced(detector._state, learned)
@@ -76,10 +81,9 @@ def calibrate_with_labels(
 
     predicted = np.asarray(answers(detector, found))
     rows = ~tuning if learned else np.ones(len(labels), bool)
-    besides = f" besides the {tuning.sum()} that tune the weights" * bool(learned)
-    kept = jax.tree.map(lambda x: x[rows], found)
-    calibration = thresholds.for_groups(
-        detector, kept, (predicted != labels)[rows], goal, groups, besides
+    kept, wrong = jax.tree.map(lambda x: x[rows], (found, predicted != labels))
+    calibration = thresholds.for_cells(
+        detector, kept, wrong, goal, cells._replace(group=cells.group[rows])
     )
 
     valid, labels = found.valid, labels.astype(np.int32)
@@ -90,11 +94,19 @@ def calibrate_with_labels(
     # An invalid row's set has every class, so it is covered at any threshold.
     true = np.where(valid, np.asarray(true), 0)[~tuning]
     by_prediction, by_label = (
-        conformal.ranked(true, group[~tuning] * (groups > 1), groups, _lowered_logs)
-        for group in (predicted, labels)
+        conformal.ranked(true, cells.of(classes)[~tuning], cells.size, _lowered_logs)
+        for classes in (predicted, labels)
     )
-    softmax = np.array([are_probabilities])
-    labelled = ClassCalibration(softmax, scaling, inverse, by_prediction, by_label)
+    labelled = ClassCalibration(
+        np.array([are_probabilities]), scaling, inverse, by_prediction, by_label
+    )
+    if len(rejected := list(detector.method.rejected_classes(detector._state))):
+        every = np.arange(logs.shape[1])
+        right, seen = (
+            np.bincount(predicted, x, len(every)) for x in (predicted == labels, None)
+        )
+        accuracy = np.isin(every, rejected) * (right + 1) / (seen + 2)  # Laplace's rule
+        labelled = labelled._replace(rejected_accuracy=accuracy.astype(np.float32))
     return dataclasses.replace(calibration, learned=learned, labelled=labelled)
 
 

@@ -20,7 +20,7 @@ from jaxuq._io.files import atomic, expanded
 from jaxuq._methods import METHODS, Method
 from jaxuq._methods.registry import name_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _described(value: Any) -> Any:
@@ -70,6 +70,7 @@ def save(detector: Detector | Monitor, path: str | os.PathLike[str]) -> None:
     structure = {
         "state": trees.flatten(detector._state, "state", tensors),
         "calibration": trees.flatten(fields, "calibration", tensors),
+        "training": trees.flatten(detector._training, "training", tensors),
         "monitor": trees.flatten(monitor, "monitor", tensors),
     }
     description = json.dumps(
@@ -135,7 +136,7 @@ def _check_format(path: str | os.PathLike[str], metadata: Mapping[str, str]) -> 
             f"{path} is a safetensors file, but not a jaxuq detector. Name a file "
             "that jaxuq.save or `jaxuq fit` wrote."
         )
-    if (version := metadata.get("format_version")) not in ("1", "2"):
+    if (version := metadata.get("format_version")) not in ("1", "2", "3"):
         raise InputError(
             f"{path} is from a newer jaxuq: this one does not know format version "
             f"{version}. Upgrade jaxuq."
@@ -174,13 +175,13 @@ def _detector(
     structure: dict[str, trees.Structure],
 ) -> Detector:
     chosen = _method(method, settings)
-    state, fields = (
-        trees.unflatten(structure[name], name, tensors, type(chosen).__module__)
-        for name in ("state", "calibration")
+    state, fields, training = (
+        trees.unflatten(structure.get(name), name, tensors, type(chosen).__module__)
+        for name in ("state", "calibration", "training")
     )
     signature = Signature(tuple(sorted(layers.items())), classes)
     if calibration is None:
-        return Detector(chosen, signature, state)
+        return Detector(chosen, signature, state, None, training)
     _rename_learned(fields, {x: name for name, x in trees.saved_fields(state).items()})
-    goal = tuple(calibration.items())
-    return Detector(chosen, signature, state, Calibration(goal=goal, **fields))
+    calibrated = Calibration(goal=tuple(calibration.items()), **fields)
+    return Detector(chosen, signature, state, calibrated, training)

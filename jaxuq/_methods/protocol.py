@@ -151,6 +151,13 @@ class Method(abc.ABC):
         """
         return {}
 
+    def rows_to_tune(self, state: PyTree, held_out: int) -> int:
+        """How many of so many labelled rows are worth taking from the guarantees.
+
+        They go to `learn`, and set the label sets' temperature, which needs few.
+        """
+        return held_out // (2 if self.writes("learn") else 16)
+
     def error_scale(self, state: PyTree, raw: Array) -> jax.Array:
         """A regressor's expected error at these raw scores, `[n, outputs]` or `[n, 1]`.
 

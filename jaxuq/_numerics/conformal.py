@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.naming import saved_as
-from jaxuq._core.types import Array
+from jaxuq._core.types import Array, InputError
 
 
 @saved_as("conformal.Ranked")
@@ -34,6 +34,17 @@ def rank(rows: int, coverage: float) -> int:
 def fewest_rows(coverage: float) -> int:
     """The least number of held-out rows that has a `rank` for this coverage."""
     return math.ceil(_decimal(coverage) / (1 - _decimal(coverage)))
+
+
+def checked(coverage: float, rows: int) -> float:
+    """The coverage as it was written, if so many held-out `rows` can give it."""
+    coverage = float(str(coverage))  # A float32 0.9 is still nine tenths.
+    if rows < (needed := fewest_rows(coverage)):
+        raise InputError(
+            f"coverage={coverage} needs at least {needed} held-out rows, but its "
+            f"quantile had {rows}. Add rows or lower it."
+        )
+    return coverage
 
 
 @functools.lru_cache(16)
@@ -59,9 +70,12 @@ def ranked(
 
 
 def p_value(held_out: Ranked, scores: jax.Array, group: jax.Array) -> jax.Array:
-    """`(1 + held-out scores ≤ score) / (1 + held-out scores)`, within each group."""
+    """`(1 + held-out scores ≤ score) / (1 + held-out scores)`, within each group.
+
+    A group past the last has no rows.
+    """
     known, counts = map(jnp.asarray, held_out)
-    count = counts[group]
+    count = jnp.take(counts, group, fill_value=0)
     start = jnp.cumsum(counts)[group] - count
     bits = len(known).bit_length()
 
@@ -74,10 +88,13 @@ def p_value(held_out: Ranked, scores: jax.Array, group: jax.Array) -> jax.Array:
     return (1 + below).astype(jnp.float32) / (1 + count).astype(jnp.float32)
 
 
-def lower_bounds(held_out: Ranked, coverage: float) -> jax.Array:
-    """What a new score of each group reaches with probability at least `coverage`.
+def bounds(
+    held_out: Ranked, coverage: float, group: jax.Array, upper: bool = False
+) -> jax.Array:
+    """What a new score of each `group` reaches, or with `upper` stays within.
 
-    It is -∞ for a group with too few rows.
+    That holds with probability at least `coverage`, for each column of the scores. A
+    group with too few rows, or past the last, has an infinite bound.
     """
     known, counts = map(jnp.asarray, held_out)
     # A table, because the counts are traced and float32 would round the ranks.
@@ -85,6 +102,11 @@ def lower_bounds(held_out: Ranked, coverage: float) -> jax.Array:
     ranks = (
         np.arange(1, len(known) + 2, dtype=object) * drop.numerator // drop.denominator
     )
-    from_below = jnp.asarray(np.array(ranks, np.int32))[counts]
-    found = known[jnp.cumsum(counts) - counts + from_below - 1]
-    return jnp.where(from_below > 0, found, -jnp.inf)
+    outside, ends = jnp.asarray(np.array(ranks, np.int32))[counts], jnp.cumsum(counts)
+    index = ends - outside if upper else ends - counts + outside - 1
+    index, none = (
+        jnp.where(outside > 0, index, len(known)),
+        np.inf if upper else -np.inf,
+    )
+    found = jnp.take(known, index, 0, fill_value=none)
+    return jnp.take(found, group, 0, fill_value=none)

@@ -176,6 +176,93 @@ def test_rows_that_tune_weights_set_no_threshold():
     chex.assert_trees_all_equal(again, jaxuq.calibrate(detector, HELD_OUT))
 
 
+def test_the_rows_that_tune_do_not_depend_on_their_order():
+    detector = jaxuq.fit(TRAIN, LABELS, Memoriser())
+    rows, labels = HELD_OUT[:280], HELD_OUT_LABELS[:280]
+    first, second = (
+        jaxuq.calibrate(detector, rows[order], labels=labels[order])
+        for order in (np.arange(280), np.argsort(rows.logits.max(1)))
+    )
+    assert len(first._calibration.scores) == 140
+    np.testing.assert_array_equal(first._calibration.scores, second._calibration.scores)
+
+
+def test_keep_holds_for_rows_sorted_by_score():
+    detector, scores = jaxuq.fit(TRAIN, LABELS, Memoriser()), POOL.logits.max(1)
+    kept = []
+    for held, _ in draws(280, 100):
+        held = held[np.argsort(scores[held])]
+        guard = jaxuq.calibrate(detector, POOL[held], labels=POOL_LABELS[held])
+        kept.append(np.mean(scores >= guard.raw_threshold.item()))
+    assert np.mean(kept) == pytest.approx(134 / 141, abs=0.006)
+
+
+@pytest.mark.parametrize("size", [76, 80])
+@pytest.mark.parametrize("method", [CHOSEN["distances"], Memoriser()])
+def test_few_labels_leave_the_guard_as_it_was(method, size):
+    detector, rows = jaxuq.fit(TRAIN, LABELS, method), HELD_OUT[:size]
+    guard = jaxuq.calibrate(detector, rows, labels=HELD_OUT_LABELS[:size])
+    np.testing.assert_allclose(
+        jaxuq.p_value(guard, TEST), jaxuq.p_value(jaxuq.calibrate(detector, rows), TEST)
+    )
+    assert not jaxuq.watch(guard).alarm
+
+
+@pytest.mark.parametrize(
+    ("threshold", "size", "left"),
+    [(1, 2000, 2000), (1, 4000, 3000), (-1, 2000, 1500), (-1, 280, 280)],
+)
+@pytest.mark.parametrize("detector", ["distances"], indirect=True)
+def test_the_default_tunes_if_the_model_overfits_or_rows_abound(
+    detector, threshold, size, left
+):
+    classifier = detector._state.classifier._replace(threshold=jnp.float32([threshold]))
+    state = detector._state._replace(classifier=classifier)
+    detector = dataclasses.replace(detector, _state=state)
+    found = jaxuq.calibrate(detector, POOL[:size], labels=POOL_LABELS[:size])
+    assert len(found._calibration.scores) == left
+    assert (found._calibration.learned is None) == (left == size)
+
+
+@pytest.mark.parametrize("detector", ["softmax"], indirect=True)
+def test_sets_that_are_never_empty(guard):
+    sets = np.asarray(jaxuq.label_set(guard, TEST, 0.6))
+    empty = ~sets.any(1)
+    assert empty.sum() > 20
+    expected = np.where(
+        empty[:, None], np.eye(3, dtype=bool)[TEST.logits.argmax(1)], sets
+    )
+    found = jax.jit(lambda x: jaxuq.label_set(guard, x, 0.6, allow_empty=False))(TEST)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    "method", [jaxuq.LatentDistances, jaxuq.LatentGaussian, jaxuq.Mahalanobis]
+)
+def test_a_class_that_is_always_rejected_keeps_its_accuracy(method):
+    seen = LABELS < 2
+    detector = jaxuq.fit(TRAIN[seen], LABELS[seen], method(rare_classes="reject"))
+    guard = jaxuq.calibrate(detector, HELD_OUT, per_class=True, labels=HELD_OUT_LABELS)
+    rare = POOL.logits.argmax(1) == 2
+    rows = copied(POOL[rare][:200])
+    rows.layers["a"][0, 0] = rows.logits[1, 2] = np.nan
+    found = jaxuq.assess(guard, rows)
+    assert (found.reason == Reason.INVALID).all()
+    np.testing.assert_array_equal(found.p_correct[:2], 0)
+    np.testing.assert_allclose(
+        found.p_correct[2:], np.mean(POOL_LABELS[rare] == 2), atol=0.03
+    )
+
+
+@pytest.mark.parametrize("kind", ["right", "classes"])
+def test_a_probe_knows_no_familiarity(kind):
+    labels = LABELS if kind == "classes" else TRAIN.logits.argmax(1) == LABELS
+    detector = jaxuq.fit(TRAIN, labels, jaxuq.Probe(labels=kind))
+    found = jaxuq.assess(jaxuq.calibrate(detector, HELD_OUT), TEST)
+    assert np.isnan(found.familiarity).all()
+    assert set(found.reason.tolist()) == {Reason.ACCEPTED, Reason.AMBIGUOUS}
+
+
 def test_label_sets_follow_per_class():
     def draw(size, seed):
         """Class 2 is rare, and the model seldom sees it."""

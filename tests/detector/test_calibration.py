@@ -89,7 +89,9 @@ def test_too_few_rows_say_how_many_are_needed():
     detector, rows = margins(np.arange(1.0, 20))
     with pytest.raises(ValueError, match="at least 99 held-out rows, but there are 19"):
         jaxuq.calibrate(detector, rows, keep=0.99)
-    with pytest.raises(ValueError, match="19 held-out rows predicted as class 1, but"):
+    with pytest.raises(ValueError, match="99 held-out rows predicted as class 0, but"):
+        jaxuq.calibrate(detector, rows, 0.99, per_class=True)
+    with pytest.warns(UserWarning, match="19 held-out rows predicted as class 1, but"):
         jaxuq.calibrate(detector, rows, per_class=True)
     # 0.9⁶² < 0.05 / 32 < 0.9⁶¹, and one more row marks the threshold.
     with pytest.raises(ValueError, match="at least 63 held-out rows"):
@@ -144,6 +146,7 @@ def test_accepted_rows_pass_an_exact_binomial_test(detector, per_class):
         ({"labels": np.ones(200), "max_error": 0.1, "keep": 0.9}, "either `keep`"),
         ({"labels": np.ones(200), "max_error": 0.1, "confidence": 1}, "`confidence`"),
         ({"labels": np.ones(200), "max_error": 0.1}, "No threshold bounds"),
+        ({"per_class": np.arange(200) % 2}, "Pass an array as `groups`"),
     ],
 )
 def test_impossible_requests(arguments, message):

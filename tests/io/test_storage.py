@@ -64,7 +64,7 @@ def test_foreign_files(tmp_path):
 @pytest.mark.parametrize(
     ("version", "changes", "message"),
     [
-        ("3", {}, "newer jaxuq.*format version 3"),
+        ("4", {}, "newer jaxuq.*format version 4"),
         ("1", {"method": "future"}, "newer jaxuq.*method 'future'"),
         ("1", {"settings": {"rank": 4}}, "newer jaxuq.*setting 'rank'"),
         ("1", {"classes": 4}, "damaged.*state/counts"),

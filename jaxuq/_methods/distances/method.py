@@ -119,7 +119,7 @@ class LatentDistances(ByClass):
 
     Training rows that were set aside teach the weights, and each score is above 0.5 for
     95% of the right answers among them. A network that overfits keeps fewer new ones:
-    `calibrate` it. Given labels, that also refits the second classifier.
+    `calibrate` it. Given enough labels, that also refits the second classifier.
 
     Attributes:
       rows: The most training rows to sample. Memory and time follow this.
@@ -181,6 +181,12 @@ class LatentDistances(ByClass):
             support=support,
             threshold=threshold(joint),
         )
+
+    def rows_to_tune(self, state: State | version2.State, held_out: int) -> int:
+        # Refitting pays where the model overfits, which shows as many right answers
+        # that the second classifier doubts. Elsewhere only plentiful rows are spared.
+        overfits = np.asarray(state.classifier.threshold)[0] < 0
+        return held_out // 4 if held_out >= (400 if overfits else 4000) else 0
 
     def learn(
         self, state: State | version2.State, held_out: Activations, labels: Array

@@ -1,0 +1,64 @@
+"""A calibrated detector from one set of rows."""
+
+import dataclasses
+import warnings
+
+import jax
+import numpy as np
+
+from jaxuq._core import checks, positions
+from jaxuq._core.groups import Groups
+from jaxuq._core.sharding import check_on_host, to_host
+from jaxuq._core.types import Activations, Array
+from jaxuq._data import fingerprints
+from jaxuq._detector.calibration import calibrate, check_goal
+from jaxuq._detector.detector import Detector
+from jaxuq._detector.fitting import fit
+from jaxuq._methods import Method
+
+
+def _halves(activations: Activations) -> list[Activations]:
+    """The same arrays under two masks, so that messages still count the user's rows."""
+    given = checks.conform(activations, checks.signature_of(activations))
+    shape, rows = given.logits.shape[:-1], jax.tree.map(to_host, given)
+    real = np.ones(shape, bool) if rows.mask is None else rows.mask != 0
+    found = fingerprints.of_rows(
+        *positions.flattened((rows.layers, rows.logits), shape)
+    )
+    found, axes = found.reshape(shape), tuple(range(1, len(shape)))
+    # Inputs that agree only in round numbers are no copies, so each gets its own key.
+    plain = np.all(found >= fingerprints.PLAIN, axes, where=real)
+    keys = found.sum(axes, np.int64, where=real) + (np.cumsum(plain) * plain << 40)
+    distinct, copies = np.unique(keys, return_inverse=True)
+    first = np.expand_dims(
+        fingerprints.chosen(distinct, len(distinct) // 2)[copies], axes
+    )
+    return [dataclasses.replace(activations, mask=real & x) for x in (first, ~first)]
+
+
+def fit_and_calibrate(
+    activations: Activations,
+    labels: Array | None,
+    method: Method | None = None,
+    *,
+    keep: float | None = None,
+    per_class: bool = False,
+    groups: Groups = None,
+    max_error: float | None = None,
+    confidence: float | None = None,
+) -> Detector:
+    """Calls `fit` on a random half of the inputs, and `calibrate` on the others.
+
+    It is for a model whose training set you lack, and which has seen none of these
+    rows. Copies of an input, and all its positions, stay on one side. The same rows
+    give the same halves in any order. The arguments are those of the two functions.
+    """
+    check_on_host("fit_and_calibrate", activations, labels)
+    goal = check_goal(keep, labels is not None, max_error, confidence)
+    train, held_out = _halves(activations)
+    with warnings.catch_warnings():  # Its own threshold is about to be replaced.
+        warnings.filterwarnings("ignore", r".*jaxuq\.calibrate")
+        detector = fit(train, labels, method)
+    return calibrate(
+        detector, held_out, labels=labels, per_class=per_class, groups=groups, **goal
+    )
