@@ -138,6 +138,15 @@ def test_files_of_version_2_give_the_same_results(name):
         np.testing.assert_allclose(value, stored[key], 2e-4, 2e-4, err_msg=key)
 
 
+def test_a_default_of_version_2_still_learns_from_held_out_labels():
+    detector = jaxuq.load(DATA / "v2_default.safetensors")
+    rows = rows_of_version_2("default")[:30]
+    before = detector._state.classifier.coefficients
+    # With these labels the logits are always right, so their weight must grow.
+    found = detector.method.learn(detector._state, rows, rows.logits.argmax(1))
+    assert found["classifier"].coefficients[-1] > before[-1]
+
+
 def test_a_monitor_of_version_2_raises_its_alarm_at_the_same_row():
     monitor = jaxuq.load(DATA / "v2_monitor.safetensors")
     unfamiliar = rows_of_version_2("monitor")[30:38]

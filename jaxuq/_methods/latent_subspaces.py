@@ -17,7 +17,7 @@ from jaxuq._methods.registry import register_method
 from jaxuq._methods.shared import directions, settings, validation
 from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass
 from jaxuq._methods.shared.directions import Directions
-from jaxuq._numerics import local_pca, matrices, weighted
+from jaxuq._numerics import local_pca, matrices, pca, weighted
 from jaxuq._numerics.gaussian import Gaussians, own_log_kernel
 from jaxuq._numerics.local_pca import Patches
 
@@ -182,7 +182,7 @@ class LatentSubspaces(ByClass):
         settings.check_count(self, "patches")
 
     def _geometry(self, rows: Array, labels: np.ndarray, classes: int) -> Geometry:
-        fitted = directions.fit(np.asarray(rows), _GAUSSIAN_AXES)
+        fitted = directions.fit(pca.thinned(np.asarray(rows)), _GAUSSIAN_AXES)
         z = np.asarray(_coordinates(fitted, rows)[0])
         groups = np.split(z, np.searchsorted(labels, np.arange(1, classes)))
         groups = [x if len(x) else z[:1] for x in groups]  # Such a class is rejected.

@@ -107,7 +107,9 @@ def test_the_joined_space_adds_the_layers_by_their_weights():
     layers = {k: x[:, :4] for k, x in sample.activations.layers.items()}
     sample = sample._replace(activations=jaxuq.Activations(layers, sample[0].logits))
     queries = {k: x[:50, :4] for k, x in TEST.layers.items()}
-    fitted = geometry.fit(sample, np.ones(600, bool), weights, 1)
+    every = np.ones(600, bool)
+    projections = geometry.fit_directions(sample, every)
+    fitted = geometry.fit(sample, every, projections, weights, 1)
     found = geometry.measure(fitted, queries)
 
     spaces = []
@@ -156,9 +158,9 @@ def test_the_scores_are_those_of_the_manual(detector):
         rows.logits.max(1),
         *-np.log(by_layer + off[:, 1:].T),
     ]
-    centres, gains, threshold = state.novelty
+    _, centres, gains, threshold = state.novelty
     familiar = (np.transpose(terms) - centres) @ gains - threshold
-    far = np.log(to_all + off)[:, 1:]
+    far = np.log(squared.min(2)[:, 2:] + off[:, 1:])
     far = np.stack([far, far + 2 * log_lengths], 1)
     centres, spreads, limit = state.support
     slack = limit - ((far - centres[:2]) / spreads[:2]).max((1, 2))
@@ -247,14 +249,55 @@ def test_a_class_left_out_of_the_fit_is_novel():
     assert jaxuq.metrics.auroc(found[truth < 5], found[truth == 5]) > 0.99
 
 
-@pytest.mark.parametrize("rows", [10, 5000])
+@pytest.mark.parametrize("rows", [5, 5000])
 def test_the_limit_of_the_support_is_a_quantile_and_no_less_than_students(rows):
     outlying = np.random.default_rng(0).exponential(size=(rows, 3, 2)).astype("f4")
-    scaled = (outlying - outlying.mean(0)) / (outlying.std(0) + 0.02)
+    bulk = np.clip(outlying, *np.quantile(outlying, [0.1, 0.97], axis=0))
+    scaled = (outlying - bulk.mean(0)) / (bulk.std(0) + 0.02)
     quantile = np.quantile(scaled[:, :2].max((1, 2)), 0.99)
-    expected = stats.t.ppf(0.995, rows - 1) if rows == 10 else quantile
-    found = novelty.fit_support(outlying, np.ones(rows)).limit
+    expected = stats.t.ppf(0.995, rows - 1) if rows == 5 else quantile
+    found = novelty.fit_support(outlying, np.zeros(rows, int)).limit
     np.testing.assert_allclose(found, [expected], 1e-4)
+
+
+def is_junk(detector, rows):
+    state = jax.device_get(detector._state)
+    distances = geometry.measure(state.geometry, rows.layers)
+    outlying = novelty.outlyingness(distances, rows.logits.argmax(1))
+    return novelty.slack(state.support, outlying) < 0
+
+
+def test_a_small_class_is_not_taken_for_junk():
+    (train, labels), (test, truth) = (blobs(8000, s, classes=8) for s in (0, 1))
+    rows = (labels > 0) | (np.arange(8000) % 25 == 0)
+    detector = jaxuq.fit(train[rows], labels[rows])
+    assert is_junk(detector, test[truth == 0]).mean() < 0.1
+
+
+def test_a_few_blank_training_rows_leave_the_test_for_junk_in_force():
+    train = copied(TRAIN)
+    for layer in train.layers.values():
+        layer[::50] = 0
+    detector = jaxuq.fit(train, LABELS)
+    longer = jaxuq.Activations({k: 10 * x for k, x in TEST.layers.items()}, TEST.logits)
+    assert is_junk(detector, longer).mean() > 0.99
+    assert is_junk(detector, TEST).mean() < 0.02
+
+
+def test_a_true_class_that_is_ruled_out_leaves_the_logits_their_weight(detector):
+    train = copied(TRAIN)
+    train.logits[np.arange(0, 4200, 50), LABELS[::50]] = -np.inf
+    found = jaxuq.fit(train, LABELS)._state.classifier.coefficients[-1]
+    np.testing.assert_allclose(found, detector._state.classifier.coefficients[-1], 0.2)
+
+
+def test_the_joined_axes_lie_among_the_coordinates_that_vary_most(monkeypatch):
+    monkeypatch.setattr(geometry, "_MOST_JOINED", 3)
+    rows = np.float32(np.random.default_rng(0).normal(size=(500, 5)) * [1, 4, 1, 3, 2])
+    axes, _ = geometry._joined_axes(rows, 2)
+    expected = PCA(2).fit(rows[:, [1, 3, 4]]).components_.T
+    np.testing.assert_allclose(abs(axes[[1, 3, 4]]), abs(expected), atol=1e-4)
+    assert not axes[[0, 2]].any()
 
 
 def test_useless_layers_get_no_share_of_the_joined_space():

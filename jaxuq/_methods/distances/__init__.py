@@ -1,1 +1,1 @@
-"""The default method: distances to every class, pooled with the logits."""
+"""The default method: distances to every class, stacked with the logits."""

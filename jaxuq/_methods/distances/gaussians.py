@@ -26,7 +26,7 @@ def fit(groups: list[np.ndarray], *, shared: bool) -> Gaussians:
     A class's own covariance shrinks to the pooled one, and that to a sphere, as if by
     one more row for every four axes.
     """
-    width, count = groups[0].shape[1], sum(map(len, groups))
+    width, count = groups[0].shape[1], sum(len(x) for x in groups if len(x) > 1) or 1
     means = np.stack([rows.mean(0) for rows in groups])
     centred = [rows - mean for rows, mean in zip(groups, means, strict=True)]
     scatters = [x.T @ x for x in ([np.concatenate(centred)] if shared else centred)]

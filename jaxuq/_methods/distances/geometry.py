@@ -24,7 +24,8 @@ from jaxuq._numerics.local_pca import AffineMaps
 _FEWEST_AXES, _MOST_AXES = 64, 256  # Of a layer. Joined layers may have the most too.
 _MOST_COVARIANCES, _THEIR_AXES = 16, 96  # More classes than this share a covariance.
 _ALL_PATCHES, _RANK = 640, 11  # The classes share the patches, but each gets one.
-_PATCH_AXES, _PATCH_AXES_A_CLASS = 128, 3584  # More patches have fewer axes.
+_FEWEST_PATCH_AXES, _MOST_PATCH_AXES = 56, 128  # With 64 patches a class, and with few
+_MOST_JOINED = 1024  # Coordinates that enter the joined PCA, whose cost is cubic.
 
 _QUERIES, _REFERENCES = 1024, 8192  # Rows that the layers' weights are learnt from.
 DISTANCE_FLOOR = 1e-3  # Saved detectors are scored with this, so it never changes.
@@ -56,7 +57,8 @@ class Distances(NamedTuple):
     Attributes:
       to_classes: To their patches, then their Gaussians: `[n, 2 + layers, classes]`.
       to_all: To the Gaussian of all rows, `[n, 1 + layers]`.
-      leftover: Off the patches' axes, then off each layer's: `[n, 1 + layers]`.
+      leftover: Off the patches' axes, in their units, and then off each layer's axes,
+        as a Mahalanobis distance: `[n, 1 + layers]`.
       log_lengths: The rows' own, `[n, layers]`.
     """
 
@@ -112,7 +114,9 @@ def _patches(
     margins = logits[own] - np.where(own, -np.inf, logits).max(1)
     rows_allow = np.bincount(labels).max() // local_pca.FEWEST_ROWS
     most = max(min(most, _ALL_PATCHES // classes, rows_allow), 1)
-    axes = min(_PATCH_AXES, _PATCH_AXES_A_CLASS // most)
+    axes = np.clip(
+        64 * _FEWEST_PATCH_AXES // most, _FEWEST_PATCH_AXES, _MOST_PATCH_AXES
+    )
     groups = _by_class(joined[:, :axes], labels, classes)
     # k-means runs on the hardest quarter of each class, and a random quarter.
     landmarks = [
@@ -124,20 +128,43 @@ def _patches(
     return local_pca.affine(local_pca.fit(groups, most, _RANK, landmarks))
 
 
+def fit_directions(sample: Sample, used: np.ndarray) -> dict[str, Directions]:
+    """The principal axes of each layer's rows that are `used`."""
+    classes, most = sample.activations.logits.shape[1], max(used.sum() // 3, 1)
+    rows = pca.thinned(np.flatnonzero(used))
+
+    def of_layer(layer: Array) -> Directions:
+        # Projecting on a quarter of the width costs a quarter of a dense layer.
+        wanted = max(_FEWEST_AXES, layer.shape[1] // 4, 4 * classes)
+        return directions.fit(np.asarray(layer[rows]), min(wanted, _MOST_AXES, most))
+
+    return {name: of_layer(x) for name, x in sample.activations.layers.items()}
+
+
+def _joined_axes(scaled: np.ndarray, count: int) -> tuple[np.ndarray, Array]:
+    """Principal axes and their variances, among the coordinates that vary most."""
+    rows = pca.thinned(scaled)
+    columns = np.sort(np.argsort(-np.einsum("nd,nd->d", rows, rows))[:_MOST_JOINED])
+    principal = pca.fit(rows.take(columns, 1), count)
+    axes = np.zeros((scaled.shape[1], len(principal.variances)), np.float32)
+    axes[columns] = principal.axes
+    return axes, principal.variances
+
+
 def fit(
-    sample: Sample, used: np.ndarray, weights: Mapping[str, float], most_patches: int
+    sample: Sample,
+    used: np.ndarray,
+    projections: Mapping[str, Directions],
+    weights: Mapping[str, float],
+    most_patches: int,
 ) -> Geometry:
     """The geometry of the rows that are `used`, under their true labels."""
     labels, logits = sample.labels[used], sample.activations.logits[used]
     classes = logits.shape[1]
-    most_axes = min(_MOST_AXES, max(len(labels) // 3, 1))
     layers, coordinates, scales, leftover_scales = {}, [], [], []
-    for name, layer in sorted(sample.activations.layers.items()):
-        rows = np.asarray(layer[used])
-        # Projecting on a quarter of the width costs a quarter of a dense layer.
-        wanted = max(_FEWEST_AXES, rows.shape[1] // 4, 4 * classes)
-        found = directions.fit(rows, min(wanted, most_axes))
-        y = map_host_blocks(functools.partial(directions.project, found), rows)[0]
+    for name, found in sorted(projections.items()):
+        rows = sample.activations.layers[name]
+        y = map_host_blocks(functools.partial(directions.project, found), rows)[0][used]
         groups = _by_class(np.asarray(y), labels, classes)
         layers[name] = Layer(found, gaussians.fit(groups, shared=True))
         coordinates.append(y)
@@ -151,15 +178,15 @@ def fit(
 
     scale, shared = np.concatenate(scales), classes > _MOST_COVARIANCES
     scaled = np.hstack(coordinates) * scale[None]
-    axes = most_axes if shared else min(most_axes, _THEIR_AXES)
-    principal = pca.fit(pca.thinned(scaled), axes)
-    joined = scaled @ principal.axes
+    most = min(_MOST_AXES if shared else _THEIR_AXES, max(len(used) // 4, 1))
+    axes, variances = _joined_axes(scaled, most)
+    joined = scaled @ axes
     return Geometry(
         layers,
         scale,
         np.concatenate(leftover_scales),
-        principal.axes,
-        principal.variances,
+        axes,
+        variances,
         gaussians.fit(_by_class(joined, labels, classes), shared=shared),
         _patches(joined, logits, labels, most_patches),
         np.bincount(labels, minlength=classes) > 0,

@@ -66,11 +66,14 @@ def _validated(sample: Sample, patches: int) -> tuple[Geometry, Sample, Distance
     validation.check_size(np.sum(sample.correct & np.isin(folds, used)))
     weights, found = geometry.layer_weights(sample), []
     for fold in used:
-        fitted = geometry.fit(sample, folds != fold, weights, patches)
+        projections = geometry.fit_directions(sample, folds != fold)
+        fitted = geometry.fit(sample, folds != fold, projections, weights, patches)
         aside = sample.take(folds == fold)
         found.append((aside, _measured(fitted, aside.activations)))
-    if count <= _MOST_REFITTED:
-        fitted = geometry.fit(sample, np.ones(count, bool), weights, patches)
+    if count <= _MOST_REFITTED:  # New axes would change the scale of the distances.
+        fitted = geometry.fit(
+            sample, np.ones(count, bool), projections, weights, patches
+        )
     return fitted, *jax.tree.map(lambda *x: np.concatenate(x), *found)
 
 
@@ -83,9 +86,9 @@ def _coefficients(
     The distances count for more, the more rows they were fitted to.
     """
     share = _DISTANCES_SHARE * rows_a_class / (rows_a_class + _HALF_SHARE_ROWS)
-    of_distances, of_logits = (
-        stacking.fit(x, labels, weights) for x in (measures[:, :-1], measures[:, -1:])
-    )
+    possible = measures[np.arange(len(labels)), -1, labels] > stacking.LOWEST_LOGIT
+    of_distances = stacking.fit(measures[:, :-1], labels, weights)
+    of_logits = stacking.fit(measures[:, -1:], labels, weights * possible)
     return np.append(share * of_distances, (1 - share) * of_logits).astype(np.float32)
 
 
@@ -161,11 +164,9 @@ class LatentDistances(ByClass):
         coefficients = _coefficients(measures, labels, weights, rows_a_class)
         errors = stacking.log_odds(stacking.stacked(coefficients, measures), answers)
         weighed = novelty.fit(distances, logits, coefficients, labels, weights)
-        familiar = novelty.score(
-            weighed, novelty.terms(distances, logits, coefficients)
-        )
+        familiar = novelty.score(weighed, distances, logits)
         outlying = novelty.outlyingness(distances, answers)
-        support = novelty.fit_support(outlying, weights)
+        support = novelty.fit_support(outlying, labels)
         joint = _joint(errors, familiar, novelty.slack(support, outlying))
 
         def threshold(scores: Array) -> np.ndarray:
@@ -220,8 +221,7 @@ class LatentDistances(ByClass):
         second = jnp.where(modelled, second, measures[:, -1])
 
         errors = stacking.log_odds(second, answers)
-        signs = novelty.terms(distances, logits, coefficients)
-        familiar = novelty.score(state.novelty, signs)
+        familiar = novelty.score(state.novelty, distances, logits)
         outlying = novelty.outlyingness(distances, answers)
         slack = novelty.slack(state.support, outlying)
         raw = _joint(errors, familiar, slack) - state.threshold

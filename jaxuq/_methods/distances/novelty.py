@@ -19,6 +19,7 @@ _LOGIT_WEIGHT = 0.15
 _MAHALANOBIS_WEIGHT = 16  # With two classes. It falls as the square of the rivals.
 _LOG_ODDS_A_SPREAD = 1.5
 _JUNK_LEVEL = 0.01  # The share of familiar rows that may be taken for junk.
+_BULK = 0.1, 0.97  # Levels between which training rows are taken to be no junk.
 
 _LEFTOVER_WEIGHT = 0.5  # Saved detectors are scored with this, so it never changes.
 
@@ -27,6 +28,7 @@ _LEFTOVER_WEIGHT = 0.5  # Saved detectors are scored with this, so it never chan
 class Novelty(NamedTuple):
     """The novelty score is `(terms − centres) · gains − threshold`."""
 
+    coefficients: Array  # [3 + layers], of the stack, before any held-out labels
     centres: Array  # [6 + layers]
     gains: Array  # [6 + layers]
     threshold: Array  # [1]
@@ -60,9 +62,9 @@ def terms(distances: Distances, logits: Array, coefficients: Array) -> Array:
     return xp.concat([xp.stack(found, axis=1), mahalanobis], axis=1)
 
 
-def score(novelty: Novelty, signs: Array) -> Array:
-    """Roughly the log-odds of a familiar class, from the `terms`."""
-    centred = signs - novelty.centres[None]
+def score(novelty: Novelty, distances: Distances, logits: Array) -> Array:
+    """Roughly the log-odds of a familiar class."""
+    centred = terms(distances, logits, novelty.coefficients) - novelty.centres[None]
     return (centred * novelty.gains[None]).sum(1) - novelty.threshold
 
 
@@ -130,20 +132,20 @@ def fit(
     mix = (_LOG_ODDS_A_SPREAD * standardised(mix)).astype(np.float32)
     right = logits.argmax(1) == labels
     threshold = validation.threshold(familiar[right] @ mix, weights[right])
-    return Novelty(centres, mix / spreads, threshold)
+    return Novelty(coefficients, centres, mix / spreads, threshold)
 
 
 def outlyingness(distances: Distances, answers: Array) -> Array:
     """Log Mahalanobis distances, `[n, 3, layers]`.
 
-    They are to all rows, the same for the row at its own length, and to its answer.
+    They are to the nearest class, the same at the row's own length, and to its answer.
     """
     xp, leftover = answers.__array_namespace__(), distances.leftover[:, 1:]
     own = answers[:, None] == xp.arange(distances.to_classes.shape[2])[None]
-    to_answer = xp.where(own[:, None], distances.to_classes[:, 2:], 0).sum(2)
-    to_all = xp.log(distances.to_all[:, 1:] + leftover)
-    unscaled = to_all + 2 * distances.log_lengths
-    return xp.stack([to_all, unscaled, xp.log(to_answer + leftover)], axis=1)
+    squared = distances.to_classes[:, 2:] + leftover[..., None]
+    nearest = xp.log(squared.min(2))
+    to_answer = xp.log(xp.where(own[:, None], squared, 0).sum(2))
+    return xp.stack([nearest, nearest + 2 * distances.log_lengths, to_answer], axis=1)
 
 
 def deviations(support: Support, outlying: Array) -> Array:
@@ -156,10 +158,19 @@ def slack(support: Support, outlying: Array) -> Array:
     return support.limit - deviations(support, outlying)[:, :2].max((1, 2))
 
 
-def fit_support(outlying: Array, weights: np.ndarray) -> Support:
-    """Few rows say little about a tail, so Student's t bounds the limit from below."""
-    spreads = weighted.std(outlying, weights) + np.float32(2 * _LEAST_SPREAD)
-    support = Support(weighted.mean(outlying, weights), spreads, np.zeros(1, "f4"))
-    limit = weighted.quantile(-slack(support, outlying), 1 - _JUNK_LEVEL, weights)
-    least = special.stdtrit(len(weights) - 1, 1 - _JUNK_LEVEL / 2)
-    return support._replace(limit=np.array([max(limit, least)], np.float32))
+def fit_support(outlying: Array, labels: np.ndarray) -> Support:
+    """Every class counts the same here, or a small one could fill the tail.
+
+    Junk among the training rows must not widen the support, so the extremes are clipped
+    and the limit is capped. Few rows say little of a tail: Student's t is its floor.
+    """
+    weights = 1 / np.bincount(labels)[labels]
+    ends = np.apply_along_axis(weighted.quantile, 0, outlying, _BULK, weights)
+    bulk = np.clip(outlying, *ends)
+    spreads = weighted.std(bulk, weights) + np.float32(2 * _LEAST_SPREAD)
+    support = Support(weighted.mean(bulk, weights), spreads, np.zeros(1, np.float32))
+    levels = 0.5, _BULK[1], 1 - _JUNK_LEVEL
+    median, high, limit = weighted.quantile(-slack(support, outlying), levels, weights)
+    least = special.stdtrit(len(labels) - 1, 1 - _JUNK_LEVEL / 2)
+    limit = max(min(limit, 2 * high - median), least)
+    return support._replace(limit=np.array([limit], np.float32))

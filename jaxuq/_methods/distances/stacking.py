@@ -13,7 +13,7 @@ _PRECISION, _REFIT_PRECISION = 0.3, 5.0  # Of a coefficient, in units of its mar
 _LEAST_MARGIN = 0.01
 _NEWTON_STEPS, _HALVINGS = 50, 20
 _TOLERANCE = 1e-6  # Of the loss, that a step may still promise at the end.
-_LOWEST_LOGIT = -80  # Below the best. Saved detectors are scored with it.
+LOWEST_LOGIT = -80  # Below the best. Saved detectors are scored with it.
 
 
 def logits_of(output: Array, are_probabilities: Array) -> Array:
@@ -26,7 +26,7 @@ def logits_of(output: Array, are_probabilities: Array) -> Array:
 def with_logits(squared: Array, logits: Array) -> Array:
     """Log-similarities, `[n, measures, classes]`: of distances, and last the logits."""
     xp = squared.__array_namespace__()
-    gaps = xp.maximum(logits - logits.max(1, keepdims=True), _LOWEST_LOGIT)
+    gaps = xp.maximum(logits - logits.max(1, keepdims=True), LOWEST_LOGIT)
     return xp.concat([-xp.log(squared), gaps[:, None]], axis=1)
 
 

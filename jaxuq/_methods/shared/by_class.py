@@ -52,7 +52,7 @@ class ByClass(Method):
         if len(rare) and self.rare_classes == "error":
             raise InputError(f"{fault} {remedy}")
         if len(rare) and self.rare_classes == "warn":
-            warn(f"{fault} Predictions of those are judged less well. {remedy}")
+            warn(f"{fault} Rows of such a class may look novel. {remedy}")
 
     def _correct_counts(self, sample: Sample, rows: int) -> np.ndarray:
         """Each class's count of correct rows in a sample of at most `rows`, checked."""

@@ -38,7 +38,6 @@ def _lengths(live: Array, typical: Array, rows: Array) -> tuple[Array, Array]:
 def fit(rows: np.ndarray, dimensions: int) -> Directions:
     """At most `dimensions` axes."""
     live = np.any(rows, 0).astype(np.float32)
-    rows = pca.thinned(rows)
     lengths = np.linalg.norm(rows, axis=1)
     median = np.median(lengths) or lengths.mean() or matrices.LEAST_VARIANCE**0.5
     typical = np.array([median], np.float32)
