@@ -44,12 +44,8 @@ def _from_logs(
     log_rest: jax.Array, log_least: jax.Array, n: int, log_eps: float
 ) -> jax.Array:
     """Both numbers from the logs of `1 − a` and `b`, which are floored at `ε`."""
-    log_rest, log_least = (
-        jnp.maximum(log_rest, log_eps),
-        jnp.maximum(log_least, log_eps),
-    )
-    c = math.log((n - 1) / n) - log_rest
-    u = -math.log(n) - log_least - c
+    c = math.log((n - 1) / n) - jnp.maximum(log_rest, log_eps)
+    u = -math.log(n) - jnp.maximum(log_least, log_eps) - c
     # (2ˣ − 1) / (2ˣ + 1) = tanh(x ln 2 / 2), and the ratios to I need no base.
     return jnp.stack([c / -log_eps, jnp.tanh(u / -log_eps * math.log(2) / 2)], -1)
 
@@ -74,10 +70,8 @@ def _check_logits(rows: np.ndarray) -> None:
             "row."
         )
     elif rows.ndim > 1:
-        with np.errstate(over="ignore"):
-            forms = np.asarray(outputs.forms(rows)).reshape(-1, outputs.FORMS)
-        probabilities, _, binary = map(np.all, forms.T)
-        if probabilities and not binary and (rows.shape[-1] > 1 or rows.size >= 8):
+        telling = rows.shape[-1] > 1 or rows.size >= 8
+        if telling and outputs.are_probabilities(rows.reshape(-1, rows.shape[-1])):
             checks.warn(
                 "`logits` looks like probabilities. If so, use confidence_uncertainty."
             )

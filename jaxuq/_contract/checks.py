@@ -38,9 +38,8 @@ class Case:
         )
         self.method = method
         self.train, self.labels = draw(4200)
-        if (
-            method.output == MARKED
-        ):  # Wrong answers are blends, to be told by any layer.
+        if method.output == MARKED:
+            # Wrong answers are blends, to be told by any layer.
             self.labels = np.arange(4200) % 3 > 0
             self.train = jax.tree.map(
                 lambda x, blend: np.where(self.labels[:, None], x, blend),

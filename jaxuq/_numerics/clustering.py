@@ -34,9 +34,8 @@ def k_means(rows: np.ndarray, count: int) -> np.ndarray:
     """`count` centres by Lloyd's steps, from the first of the shuffled `rows`."""
     centres = rows[:count]
     for _ in range(_LLOYD_STEPS):
-        members = np.eye(count, dtype=rows.dtype)[
-            shifted_distances(rows, centres).argmin(1)
-        ]
+        nearest = shifted_distances(rows, centres).argmin(1)
+        members = np.eye(count, dtype=rows.dtype)[nearest]
         sizes = members.sum(0)[:, None]
         centres = np.where(sizes > 0, members.T @ rows / sizes.clip(1), centres)
     return centres

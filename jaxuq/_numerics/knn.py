@@ -74,9 +74,8 @@ def _refined(
         nearest = jax.lax.optimization_barrier(jax.lax.top_k(-exact, k)[1])
         return found.at[i].set(nearest[-1]), doubtful.at[i].set(False)
 
-    return jax.lax.while_loop(lambda carry: carry[1].any(), search, (found, doubtful))[
-        0
-    ]
+    found, _ = jax.lax.while_loop(lambda x: x[1].any(), search, (found, doubtful))
+    return found
 
 
 def offsets(bank: Bank, k: int, queries: Array, floor: ArrayLike = 0) -> jax.Array:

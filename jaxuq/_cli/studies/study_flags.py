@@ -9,18 +9,13 @@ from absl import flags
 from jaxuq._cli import options
 from jaxuq._core.types import InputError
 from jaxuq._studies.data.datasets import Dataset, check_holdout
-from jaxuq._studies.holdout import authors, scorers
+from jaxuq._studies.holdout import authors, detectors, scorers
 from jaxuq._studies.holdout.settings import Arch, Settings, published
 from jaxuq._studies.models.training import Recipe
 
 DATASET = "mnist, a folder of IDX files, an .npz, or tfds:NAME."
 _READ_EVERY_LAYER = {
-    "default",
-    "subspaces",
-    "neighbors",
-    "latent",
-    "combined",
-    "mixture",
+    name for name, x in detectors.by_name("").items() if x.needs_layers and not x.layers
 }
 
 

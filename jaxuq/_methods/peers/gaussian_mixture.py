@@ -16,11 +16,7 @@ from jaxuq._methods.protocol import Scores, summed
 from jaxuq._methods.registry import register_method
 from jaxuq._methods.shared import settings
 from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass
-from jaxuq._numerics import (
-    clustering,
-    matrices,
-    pca,
-)
+from jaxuq._numerics import clustering, matrices, pca
 from jaxuq._numerics.blockwise import map_by_class
 from jaxuq._numerics.clustering import Mixture
 from jaxuq._numerics.pca import Principal

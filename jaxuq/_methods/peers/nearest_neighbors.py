@@ -14,6 +14,14 @@ from jaxuq._numerics import knn, matrices
 from jaxuq._numerics.knn import Bank
 
 
+def check_rows(sample: Sample, k: int) -> None:
+    """Refuses a sample that is too small to hold `k` neighbours."""
+    if (count := len(sample.labels)) < k:
+        raise InputError(
+            f"k={k} needs as many training rows, but there are {count}. Lower `k`."
+        )
+
+
 @register_method("knn")
 @dataclasses.dataclass(frozen=True)
 class NearestNeighbors(Method):
@@ -46,9 +54,8 @@ class NearestNeighbors(Method):
         settings.check_count(self, "rows", self.k)
         settings.check_switch(self, "normalize")
 
-    def _bank(self, layer: Array) -> Bank:
-        rows = matrices.normalized(layer) if self.normalize else layer
-        return knn.bank(rows, self.k)
+    def _features(self, rows: Array) -> Array:
+        return matrices.normalized(rows) if self.normalize else rows
 
     def summarize(
         self, activations: Activations, labels: Array
@@ -56,17 +63,13 @@ class NearestNeighbors(Method):
         return Activations(activations.layers, activations.logits[:, :0]), labels
 
     def fit(self, sample: Sample) -> dict[str, Bank]:
-        if (count := len(sample.labels)) < self.k:
-            raise InputError(
-                f"k={self.k} needs as many training rows, but there are {count}. "
-                "Lower `k`."
-            )
-        return {name: self._bank(x) for name, x in sample.activations.layers.items()}
+        check_rows(sample, self.k)
+        layers = sample.activations.layers.items()
+        return {name: knn.bank(self._features(x), self.k) for name, x in layers}
 
     def evaluate(self, state: dict[str, Bank], activations: Activations) -> Scores:
         def part(bank: Bank, rows: Array) -> jax.Array:
-            rows = matrices.normalized(rows) if self.normalize else rows
-            return -matrices.lengths(knn.offsets(bank, self.k, rows))
+            return -matrices.lengths(knn.offsets(bank, self.k, self._features(rows)))
 
         return summed(
             {k: part(bank, activations.layers[k]) for k, bank in state.items()}

@@ -9,6 +9,7 @@ from scipy import special
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
+from jaxuq._methods.peers.nearest_neighbors import check_rows
 from jaxuq._methods.protocol import Method
 from jaxuq._methods.registry import register_method
 from jaxuq._methods.shared import settings
@@ -48,11 +49,7 @@ class NNGuide(Method):
         settings.check_count(self, "rows", self.k)
 
     def fit(self, sample: Sample) -> dict[str, Array]:
-        if (count := len(sample.labels)) < self.k:
-            raise InputError(
-                f"k={self.k} needs as many training rows, but there are {count}. "
-                "Lower `k`."
-            )
+        check_rows(sample, self.k)
         energy = special.logsumexp(sample.activations.logits, axis=1, keepdims=True)
         if (mean := np.average(energy[:, 0], weights=sample.weights)) <= 0:
             raise InputError(

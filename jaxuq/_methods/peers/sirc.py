@@ -9,13 +9,10 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array
-from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
 from jaxuq._methods.peers.logit_scores import logit_gaps
-from jaxuq._methods.peers.vim import Residual, ViM
-from jaxuq._methods.protocol import Method
+from jaxuq._methods.peers.vim import OnResiduals, Residual, ViM
 from jaxuq._methods.registry import register_method
-from jaxuq._methods.shared import settings
 from jaxuq._numerics import matrices, weighted
 
 
@@ -28,7 +25,7 @@ class State(NamedTuple):
 
 @register_method("sirc")
 @dataclasses.dataclass(frozen=True)
-class SIRC(Method):
+class SIRC(OnResiduals):
     """The softmax's confidence, lowered only where `ViM`'s residual is unusually large.
 
     For the largest probability `p`, and a residual `z` standard deviations above the
@@ -45,18 +42,6 @@ class SIRC(Method):
       Xia and Bouganis, Augmenting Softmax Information for Selective Classification with
       Out-of-Distribution Data, 2022.
     """
-
-    _: dataclasses.KW_ONLY
-    dimensions: int | None = None
-    rows: int = reservoir.ROWS
-
-    needs_logits = "values"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        settings.check_count(self, "rows")
-        if self.dimensions is not None:
-            settings.check_count(self, "dimensions")
 
     def fit(self, sample: Sample) -> State:
         vim = ViM(dimensions=self.dimensions)

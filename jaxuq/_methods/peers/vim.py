@@ -32,9 +32,26 @@ def _minus_virtual_logit(residual: Residual, rows: Array) -> jax.Array:
     return -matrices.lengths(matrices.dot(rows - mean[None], axes) + shift[None])
 
 
+@dataclasses.dataclass(frozen=True)
+class OnResiduals(Method):
+    """The settings of a method that measures distance from the principal subspace."""
+
+    _: dataclasses.KW_ONLY
+    dimensions: int | None = None
+    rows: int = reservoir.ROWS
+
+    needs_logits = "values"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settings.check_count(self, "rows")
+        if self.dimensions is not None:
+            settings.check_count(self, "dimensions")
+
+
 @register_method("vim")
 @dataclasses.dataclass(frozen=True)
-class ViM(Method):
+class ViM(OnResiduals):
     """`log Σ exp(logit)`, less a row's scaled distance from the principal subspace.
 
     As published, it reads the last hidden layer alone: pass `layers=["logits:input"]`.
@@ -52,18 +69,7 @@ class ViM(Method):
       2022.
     """
 
-    _: dataclasses.KW_ONLY
-    dimensions: int | None = None
-    rows: int = reservoir.ROWS
-
     needs_labels = False
-    needs_logits = "values"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        settings.check_count(self, "rows")
-        if self.dimensions is not None:
-            settings.check_count(self, "dimensions")
 
     def _residual(
         self, name: str, layer: Array, sample: Sample, size: float

@@ -13,10 +13,8 @@ def recover(features: Array, logits: Array) -> tuple[np.ndarray, np.ndarray]:
     Each class is fitted on the rows that do not mask it. One that all mask gets zeros.
     """
     features, logits = np.asarray(features, np.float64), np.asarray(logits, np.float64)
-    weights, bias = (
-        np.zeros((features.shape[1], logits.shape[1])),
-        np.zeros(logits.shape[1]),
-    )
+    weights = np.zeros((features.shape[1], logits.shape[1]))
+    bias = np.zeros(logits.shape[1])
     groups: dict[bytes, list[int]] = {}
     visible = ~outputs.masked(logits)
     for k in np.flatnonzero(visible.any(0)):

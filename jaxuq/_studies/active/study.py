@@ -1,5 +1,6 @@
 """Active learning: rounds of training on the labels so far, and buying more."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -40,9 +41,8 @@ class Round(NamedTuple):
     passes: int
 
     def pool(self) -> jaxuq.Activations:
-        return jax.device_get(activations(self.model, self.params, self.images))[
-            self.free
-        ]
+        every = activations(self.model, self.params, self.images)
+        return jax.device_get(every)[self.free]
 
 
 def _random(now: Round, k: int) -> np.ndarray:
@@ -67,30 +67,22 @@ def _mc_dropout(now: Round, k: int) -> np.ndarray:
     return np.argsort(-np.asarray(_information(draws))[now.free], kind="stable")[:k]
 
 
-def _select(now: Round, k: int) -> np.ndarray:
+def _select(method: jaxuq.extend.Method, now: Round, k: int) -> np.ndarray:
     rows = activations(now.model, now.params, now.labelled.images)
-    subspaces = jaxuq.LatentSubspaces(patches=1, rare_classes="reject")
     with warnings.catch_warnings():  # `select` has no use for a threshold.
         warnings.filterwarnings("ignore", "The threshold rests on only")
-        detector = jaxuq.fit(
-            rows, now.labelled.labels, jaxuq.Combined([subspaces, jaxuq.Margin()])
-        )
+        detector = jaxuq.fit(rows, now.labelled.labels, method)
     return jaxuq.select(detector, now.pool(), k)
 
 
-def _select_margin(now: Round, k: int) -> np.ndarray:
-    """`select` with no latent score, to show what its diversity alone is worth."""
-    rows = activations(now.model, now.params, now.labelled.images)
-    detector = jaxuq.fit(rows, now.labelled.labels, jaxuq.Margin())
-    return jaxuq.select(detector, now.pool(), k)
-
-
+_SUBSPACES = jaxuq.LatentSubspaces(patches=1, rare_classes="reject")
 STRATEGIES: dict[str, Callable[[Round, int], np.ndarray]] = {
     "random": _random,
     "margin": _margin,
     "mc_dropout": _mc_dropout,
-    "select": _select,
-    "select_margin": _select_margin,
+    "select": functools.partial(_select, jaxuq.Combined([_SUBSPACES, jaxuq.Margin()])),
+    # With no latent score, to show what the diversity alone is worth.
+    "select_margin": functools.partial(_select, jaxuq.Margin()),
 }
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxuq._core.types import InputError
 from jaxuq._io.arrays import read_arrays, require
 from jaxuq._io.files import expanded
-from jaxuq._studies.data import sources
+from jaxuq._studies.data import sources, text_tables
 
 INTENTS = Path(__file__).parent / "intents"
 PARTS = ("train", "held_out", "test")
@@ -75,18 +75,12 @@ def banking77() -> Corpus:
 
 
 def _reviews(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    form = "Give --sst2 a CSV of `text` and `label`, which is negative or positive."
-    try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False)
-    except Exception as error:  # Each codec and the parser have their own.
-        raise InputError(f"{path} cannot be read ({error}). {form}") from error
-    table.columns = table.columns.str.strip().str.lower()
-    if any([*table].count(name) != 1 for name in ("text", "label")):
-        raise InputError(f"{path} has the columns {[*table]}. {form}")
+    table = text_tables.columns(path, ["text", "label"])
     labels = table["label"].str.strip().str.lower().map(_SENTIMENTS)
     if (odd := labels.isna()).any():
         raise InputError(
-            f"{path} has the label {table['label'][odd].iloc[0]!r}. {form}"
+            f"{path} has the label {table['label'][odd].iloc[0]!r}. Each must be "
+            "negative or positive."
         )
     if len(table) < 3 * SST2_ROWS:
         raise InputError(f"{path} has {len(table)} rows. Give {3 * SST2_ROWS} or more.")

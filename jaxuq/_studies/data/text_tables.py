@@ -3,6 +3,7 @@
 import csv
 import re
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,23 @@ def read(path: Path, column: str) -> pd.DataFrame:
     if not body:
         raise InputError(f"{path} has no rows under its header.")
     return cells.iloc[1:].set_axis(list(names), axis=1)
+
+
+def columns(path: Path, names: Sequence[str]) -> pd.DataFrame:
+    """The text under `names`, in a CSV that has commas and may be compressed."""
+    try:
+        table = pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False)
+    except Exception as error:  # Each codec and the parser have their own.
+        raise InputError(
+            f"{path} cannot be read as a table ({error}). Give a UTF-8 CSV."
+        ) from error
+    table = table.rename(columns=lambda name: name.strip().lower())
+    if any([*table].count(name) != 1 for name in names):
+        raise InputError(
+            f"{path} has the columns {[*table]}. It needs one each of "
+            f"{', '.join(names)}, between commas."
+        )
+    return table[list(names)]
 
 
 def labels(cells: pd.Series) -> pd.Series:

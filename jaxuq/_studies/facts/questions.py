@@ -1,7 +1,5 @@
 """Facts as prompts to complete, and their split by subject."""
 
-import csv
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +7,7 @@ import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from jaxuq._core.types import InputError
+from jaxuq._studies.data import text_tables
 from jaxuq._studies.models import hub
 
 COLUMNS = ["prompt", "subject", "answer"]
@@ -17,19 +16,7 @@ _CITIES = 8000  # The most populous.
 
 def read(path: Path) -> pd.DataFrame:
     """The facts in a CSV file, which may be compressed, with the `COLUMNS`."""
-    try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False)
-    except (ValueError, EOFError, csv.Error, zlib.error) as error:
-        raise InputError(
-            f"{path} cannot be read as a table ({error}). Save it as a UTF-8 CSV."
-        ) from error
-    table = table.rename(columns=lambda name: name.strip().lower())
-    if any([*table].count(name) != 1 for name in COLUMNS):
-        raise InputError(
-            f"{path} has the columns {[*table]}. It needs one each of "
-            f"{', '.join(COLUMNS)}, between commas."
-        )
-    facts = table[COLUMNS].map(str.strip)
+    facts = text_tables.columns(path, COLUMNS).map(str.strip)
     if (blank := (facts == "").any(axis=1)).any():
         raise InputError(
             f"In {path}, data row {blank.argmax() + 1} has an empty cell. Fill it in, "

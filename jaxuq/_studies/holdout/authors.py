@@ -5,17 +5,15 @@ to the results. The source is github.com/luigisbailo/paper_uncertainty_quantific
 """
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import numpy as np
 
-from jaxuq._core.types import Activations, PyTree
-from jaxuq._studies.data.datasets import Split
-from jaxuq._studies.models import training
+from jaxuq._core.types import Activations
 from jaxuq._studies.models.model import MLP, dense, dropout
+from jaxuq._studies.models.training import Recipe
 
 PARTS = ("loss", "network", "schedule", "votes")
 
@@ -53,21 +51,13 @@ class AuthorsMLP(MLP):
         )
 
 
-def epochs(
-    model: MLP, params: PyTree, data: Split, key: jax.Array, recipe: training.Recipe
-) -> Iterator[training.Network]:
-    """As `training.epochs`, on the authors' `"schedule"`.
+def schedule(recipe: Recipe, accuracies: Sequence[float]) -> Recipe:
+    """The authors' `"schedule"`: the recipe after epochs of these `accuracies`.
 
     Adam starts at 5e-4 on batches of 16. Batches grow as the accuracy does, and the
     rate halves after every third epoch that ends above 0.92.
     """
-    state, best, good_epochs = training.start(params), 0.0, 0
-    for count in itertools.count(1):
-        size = max([16, *(size for mark, size in _BATCH_ABOVE.items() if best > mark)])
-        rate = 5e-4 / 2 ** (good_epochs // 3)
-        now = dataclasses.replace(recipe, batch_size=size, learning_rate=rate)
-        state, accuracy = training.epoch(
-            model, state, data, jax.random.fold_in(key, count), now
-        )
-        best, good_epochs = max(best, accuracy), good_epochs + (accuracy > 0.92)
-        yield training.Network(state.params, count, accuracy)
+    best, good_epochs = max(accuracies, default=0), sum(x > 0.92 for x in accuracies)
+    size = max([16, *(size for mark, size in _BATCH_ABOVE.items() if best > mark)])
+    rate = 5e-4 / 2 ** (good_epochs // 3)
+    return dataclasses.replace(recipe, batch_size=size, learning_rate=rate)

@@ -20,7 +20,7 @@ from jaxuq._studies.data.datasets import Split
 from jaxuq._studies.holdout import detectors
 from jaxuq._studies.holdout.settings import Settings
 from jaxuq._studies.models.model import activations, logits
-from jaxuq._studies.models.networks import Member
+from jaxuq._studies.models.training import Network
 from jaxuq._studies.reporting.measures import Outcome
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Evaluator:
     def __init__(
         self,
         model: nn.Module,
-        members: Sequence[Member],
+        members: Sequence[Network],
         train: Split,
         settings: Settings,
     ) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 from jaxuq._studies.data.datasets import Dataset, Split, digest, hold_out
 from jaxuq._studies.holdout import authors, scorers
 from jaxuq._studies.holdout.settings import Settings
-from jaxuq._studies.models import training
 from jaxuq._studies.models.model import MLP
 from jaxuq._studies.models.networks import Trainer
 from jaxuq._studies.reporting.measures import measure
+from jaxuq._studies.reporting.tables import label
 
 Row = dict[str, object]
 Say = Callable[[str], None]
@@ -24,8 +24,8 @@ def trainer_for(settings: Settings, classes: int, store: Path | None = None) -> 
     shape = *settings.arch, classes, settings.dropout
     parts = settings.trained_as_authors
     model = authors.AuthorsMLP(*shape, parts) if parts else MLP(*shape)
-    history = authors.epochs if "schedule" in parts else training.epochs
-    return Trainer(model, settings.recipe, settings.seed, store, history)
+    schedule = authors.schedule if "schedule" in parts else None
+    return Trainer(model, settings.recipe, settings.seed, store, schedule)
 
 
 def prepare(
@@ -59,14 +59,11 @@ def run(
     as_published = int(len(held_out) == 1 and settings.as_published(digest(dataset)))
     rows = []
     for entry, outcome in evaluator.evaluate(task.test.images):
-        pair = "" if entry.alpha is None else f" ({entry.alpha:g}, {entry.beta:g})"
-        say(f"scored {entry.method}{pair}")
+        say(f"scored {label(entry.method, entry.alpha, entry.beta)}")
         measures = measure(outcome, task)
         if "votes" in settings.authors and entry.method in scorers.VOTERS:
-            lenient = outcome._replace(
-                accepted=authors.not_rejected(outcome.confidence)
-            )
-            theirs = measure(lenient, task)
+            lenient = authors.not_rejected(outcome.confidence)
+            theirs = measure(outcome._replace(accepted=lenient), task)
             measures |= {rate: theirs[rate] for rate in ("tn", "tn_ood")}
         rows.append(
             {

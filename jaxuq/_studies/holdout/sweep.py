@@ -72,10 +72,16 @@ class Sweep:
                     )
         return finished
 
-    def _store(self, cell: Cell, data: str) -> Path:
-        settings = cell.settings
+    def _run_cell(self, cell: Cell, data: str, say: Say) -> None:
+        settings, held_out = cell
         training = settings.seed, settings.recipe, settings.trained_as_authors
-        return store_for(self.out, data, *training) / cell.name
+        store = store_for(self.out, data, *training) / cell.name
+        rows = study.run(
+            self.dataset, held_out, settings, lambda x: say(f"{cell.name}: {x}"), store
+        )
+        record = {"settings": _described(settings, data), "versions": versions()}
+        with atomic(self._path(cell)) as scratch:
+            write_json({**record, "rows": rows}, scratch)
 
     def _work(self, cell: Cell) -> int:
         """A cell's cost, up to a constant: it follows the weights trained."""
@@ -92,19 +98,7 @@ class Sweep:
         say(f"{len(mine) - len(todo)} of {len(mine)} cells are already done")
         began = time.perf_counter()
         for done, cell in enumerate(todo, 1):
-            rows = study.run(
-                self.dataset,
-                cell.held_out,
-                cell.settings,
-                _prefixed(say, cell.name),
-                self._store(cell, data),
-            )
-            settings = _described(cell.settings, data)
-            with atomic(self._path(cell)) as scratch:
-                write_json(
-                    {"settings": settings, "versions": versions(), "rows": rows},
-                    scratch,
-                )
+            self._run_cell(cell, data, say)
             past, ahead = (sum(map(self._work, c)) for c in (todo[:done], todo[done:]))
             left = (time.perf_counter() - began) * ahead / past
             say(
@@ -119,10 +113,6 @@ class Sweep:
             )
             return None
         return [row for cell in self.cells for row in finished[cell.name]]
-
-
-def _prefixed(say: Say, name: str) -> Say:
-    return lambda text: say(f"{name}: {text}")
 
 
 def _described(settings: Settings, data: str) -> dict[str, Any]:

@@ -14,7 +14,6 @@ import numpy as np
 from jaxuq._capture.api import capture
 from jaxuq._core.types import Activations, InputError, PyTree
 from jaxuq._studies.models.model import dense
-from jaxuq._studies.models.transfer import in_batches
 
 NAME = "timm/resnet18.a1_in1k"
 LAYERS = ("stage1", "stage2", "stage3", "stage4")
@@ -100,8 +99,8 @@ def encode(
     weights: Mapping[str, np.ndarray], images: np.ndarray, side: int
 ) -> Activations:
     """Each stage's mean over the image, for every image."""
-    forward = capture(ResNet18(side), variables(weights), layers=LAYERS)
-    return in_batches(forward, images)
+    forward = capture(ResNet18(side), variables(weights), layers=LAYERS, batch_size=64)
+    return jax.device_get(forward(images))
 
 
 def features(weights: Mapping[str, np.ndarray], grey: np.ndarray) -> np.ndarray:

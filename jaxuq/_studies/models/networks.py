@@ -5,10 +5,8 @@ import functools
 import hashlib
 import json
 import operator
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -22,15 +20,7 @@ from jaxuq._core.types import InputError, PyTree
 from jaxuq._io.files import atomic
 from jaxuq._studies.data.datasets import Split
 from jaxuq._studies.models import training
-
-
-class Member(NamedTuple):
-    """A trained network and what its training took."""
-
-    params: PyTree
-    epochs: int
-    accuracy: float
-    seconds: float
+from jaxuq._studies.models.training import Network
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
@@ -46,17 +36,17 @@ def store_for(
     return out / "networks" / fingerprint.hexdigest()[:12]
 
 
-def _write(member: Member, path: Path) -> None:
+def _write(member: Network, path: Path) -> None:
     tensors = traverse_util.flatten_dict(member.params, sep="/")
     with atomic(path) as scratch:
         safetensors.flax.save_file(tensors, scratch, {"took": json.dumps(member[1:])})
 
 
-def _read(path: Path) -> Member:
+def _read(path: Path) -> Network:
     try:
         with safetensors.safe_open(path, "flax") as stored:
             params = traverse_util.unflatten_dict(stored.get_tensors(), sep="/")
-            return Member(params, *json.loads(stored.metadata()["took"]))
+            return Network(params, *json.loads(stored.metadata()["took"]))
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged ({error}). Delete it, and it is trained again."
@@ -68,20 +58,18 @@ class Trainer:
     """Trains copies of `model` that differ in their keys alone.
 
     Attributes:
-      history: Gives the networks after each epoch, as `training.epochs` does.
       store: A folder that keeps finished members. Whoever names it answers for its
         being used with these settings alone.
+      schedule: Changes the recipe from epoch to epoch.
     """
 
     model: nn.Module
     recipe: training.Recipe
     seed: int
     store: Path | None = None
-    history: Callable[..., Iterator[training.Network]] = training.epochs
+    schedule: training.Schedule | None = None
 
-    def histories(
-        self, data: Split, count: int
-    ) -> Iterator[Iterator[training.Network]]:
+    def histories(self, data: Split, count: int) -> Iterator[Iterator[Network]]:
         """Each member's network after every epoch. Nothing is trained until read.
 
         A member does not depend on how many follow it. They are initialised together
@@ -92,18 +80,18 @@ class Trainer:
         initial = _initialise(self.model, init_key, data.images.shape[1], count)
         for i, key in enumerate(jax.random.split(train_key, count)):
             params = jax.tree.map(operator.itemgetter(i), initial)
-            yield self.history(self.model, params, data, key, self.recipe)
+            yield training.epochs(
+                self.model, params, data, key, self.recipe, self.schedule
+            )
 
-    def members(self, data: Split, count: int) -> Iterator[Member]:
+    def members(self, data: Split, count: int) -> Iterator[Network]:
         """Yields `count` members, each trained to the target or read from the store."""
         for i, history in enumerate(self.histories(data, count)):
             path = self.store and self.store / f"member{i}.safetensors"
             if path and path.exists():
                 yield _read(path)
                 continue
-            began = time.perf_counter()
-            network = training.until_target(history, self.recipe)
-            member = Member(*network, time.perf_counter() - began)
+            member = training.until_target(history, self.recipe)
             if path:
                 _write(member, path)
             yield member

@@ -120,11 +120,8 @@ def read(params: PyTree, tokens: jax.Array, before: Context | None = None) -> Co
     slots = jnp.arange(real.shape[1])
     visible = real[:, None] & (slots[None] <= slots[-length:, None])[None]
     positions = real.cumsum(1)[:, -length:] - 1
-    x, (keys, values) = _blocks(params, tokens, positions, visible, before.cache)
-    cache = (
-        jnp.concatenate([before.cache[0], keys], 3),
-        jnp.concatenate([before.cache[1], values], 3),
-    )
+    x, new = _blocks(params, tokens, positions, visible, before.cache)
+    cache = jax.tree.map(lambda *kv: jnp.concatenate(kv, 3), before.cache, new)
     return Context(cache, real, x[jnp.arange(n), (tokens != PAD).sum(1) - 1])
 
 

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import chex
@@ -31,6 +32,10 @@ class Recipe:
     max_epochs: int = 30
 
 
+# The next epoch's recipe, from the given one and the accuracies so far.
+Schedule = Callable[[Recipe, Sequence[float]], Recipe]
+
+
 class Batch(NamedTuple):
     """Rows padded to a fixed count, so that a short last batch compiles nothing."""
 
@@ -45,19 +50,23 @@ class State(NamedTuple):
 
 
 class Network(NamedTuple):
-    """A trained network, with the epochs it took and the accuracy it reached."""
+    """A trained network, with its accuracy, and the epochs and seconds that it took."""
 
     params: PyTree
     epochs: int
     accuracy: float
+    seconds: float = 0.0
 
 
-def _batches(data: Split, order: np.ndarray, size: int) -> Iterator[Batch]:
-    for start in range(0, len(order), size):
+def _batches(
+    data: Split, order: np.ndarray, size: int, key: jax.Array
+) -> Iterator[tuple[Batch, jax.Array]]:
+    starts = range(0, len(order), size)
+    for start, own_key in zip(starts, jax.random.split(key, len(starts)), strict=True):
         rows = order[start : start + size]
         real = np.arange(size) < len(rows)
         rows = np.resize(rows, size)
-        yield Batch(data.images[rows], data.labels[rows], real)
+        yield Batch(data.images[rows], data.labels[rows], real), own_key
 
 
 def start(params: PyTree) -> State:
@@ -97,35 +106,35 @@ def epoch(
     rows = len(data.labels)
     order_key, step_key, test_key = jax.random.split(key, 3)
     order = np.asarray(jax.random.permutation(order_key, rows))
-
-    def keyed(key: jax.Array, size: int) -> Iterator[tuple[Batch, jax.Array]]:
-        keys = jax.random.split(key, -(-rows // size))
-        return zip(_batches(data, order, size), keys, strict=True)
-
-    for batch, batch_key in keyed(step_key, recipe.batch_size):
+    for batch, batch_key in _batches(data, order, recipe.batch_size, step_key):
         state = train_step(model, state, batch, batch_key, recipe.learning_rate)
-    tests = keyed(test_key, _EVALUATION_ROWS)
+    tests = _batches(data, order, _EVALUATION_ROWS, test_key)
     return state, sum(int(_hits(model, state.params, *test)) for test in tests) / rows
 
 
 def epochs(
-    model: nn.Module, params: PyTree, data: Split, key: jax.Array, recipe: Recipe
+    model: nn.Module,
+    params: PyTree,
+    data: Split,
+    key: jax.Array,
+    recipe: Recipe,
+    schedule: Schedule | None = None,
 ) -> Iterator[Network]:
     """The network after each epoch, without end. Each is valid until the next."""
-    state = start(params)
+    state, accuracies = start(params), list[float]()
     for count in itertools.count(1):
-        state, accuracy = epoch(
-            model, state, data, jax.random.fold_in(key, count), recipe
-        )
+        now = schedule(recipe, accuracies) if schedule else recipe
+        state, accuracy = epoch(model, state, data, jax.random.fold_in(key, count), now)
+        accuracies.append(accuracy)
         yield Network(state.params, count, accuracy)
 
 
 def until_target(history: Iterator[Network], recipe: Recipe) -> Network:
     """The first network in `history` that reaches the recipe's target accuracy."""
-    best = 0.0
+    best, began = 0.0, time.perf_counter()
     for network in itertools.islice(history, recipe.max_epochs):
         if network.accuracy >= recipe.target:
-            return network
+            return network._replace(seconds=time.perf_counter() - began)
         best = max(best, network.accuracy)
     raise InputError(
         f"The network did not reach a training accuracy of {recipe.target:g} in "

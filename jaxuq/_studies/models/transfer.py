@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import flax.linen as nn
 import jax
@@ -12,19 +12,11 @@ import scipy.optimize
 import scipy.special
 
 from jaxuq._capture.api import capture
+from jaxuq._core.padding import in_chunks
 from jaxuq._core.types import Activations, PyTree
 from jaxuq._studies.models import minilm
 
 _BATCH = 64
-
-
-def in_batches(
-    forward: Callable[[np.ndarray], Activations], inputs: np.ndarray
-) -> Activations:
-    """`forward` over all rows, in batches of one size, as NumPy arrays."""
-    padded = np.arange(-(-len(inputs) // _BATCH) * _BATCH).clip(max=len(inputs) - 1)
-    found = [jax.device_get(forward(inputs[x])) for x in padded.reshape(-1, _BATCH)]
-    return jax.tree.map(lambda *x: np.concatenate(x)[: len(inputs)], *found)
 
 
 def encode(
@@ -36,8 +28,10 @@ def encode(
     """The `layers` of every text. Texts of like length share a batch."""
     forward = capture(model, variables, layers=layers, mask=minilm.real)
     order = minilm.padded_lengths(tokens).argsort(kind="stable")
-    found = in_batches(lambda x: forward(minilm.trimmed(x)), tokens[order])
-    return found[order.argsort()]
+    found = in_chunks(
+        lambda x: forward(minilm.trimmed(np.asarray(x))), tokens[order], _BATCH
+    )
+    return jax.device_get(found)[order.argsort()]
 
 
 def linear_head(

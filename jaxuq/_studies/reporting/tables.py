@@ -12,11 +12,8 @@ RATES = {"tp": "TP", "tn": "TN", "tn_ood": "TN-OOD"}
 LEGEND = (
     "TP: right answers kept. TN: wrong answers rejected. TN-OOD: novel images rejected."
 )
-
-
-def paper_rows() -> pd.DataFrame:
-    """Table 2 of Sbailò and Ghiringhelli: means and spreads over ten digits."""
-    return pd.read_csv(Path(__file__).with_name("paper_table2.csv"))
+# Table 2 of Sbailò and Ghiringhelli: means and spreads over ten digits.
+_PAPER = Path(__file__).with_name("paper_table2.csv")
 
 
 def markdown(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
@@ -61,7 +58,7 @@ def _table(summary: pd.DataFrame, titles: dict[str, str]) -> str:
 
 def beside_paper(rows: pd.DataFrame) -> pd.DataFrame:
     """The summary of `rows`, with the paper's rates as `paper_tp` and so on."""
-    paper = paper_rows().set_index(KEYS).add_prefix("paper_").reset_index()
+    paper = pd.read_csv(_PAPER).set_index(KEYS).add_prefix("paper_").reset_index()
     return summarise(rows, list(RATES)).merge(paper, on=KEYS, how="left")
 
 
@@ -76,13 +73,10 @@ def rates_table(rows: pd.DataFrame, with_paper: bool) -> str:
     return _table(summary, titles)
 
 
-def ranking_table(rows: pd.DataFrame, tps: Sequence[float] = EQUAL_TP[:1]) -> str:
+def ranking_table(rows: pd.DataFrame) -> str:
     """What does not depend on a method's own threshold."""
-    titles = {
-        at_tp(name, tp): f"{RATES[name]} at TP {tp}"
-        for tp in tps
-        for name in ("tn", "tn_ood")
-    }
+    tp = EQUAL_TP[0]
+    titles = {at_tp(name, tp): f"{RATES[name]} at TP {tp}" for name in ("tn", "tn_ood")}
     titles |= {"auroc_error": "AUROC, errors", "auroc_ood": "AUROC, novel"}
     return _table(summarise(rows, list(titles)), titles)
 

@@ -54,7 +54,9 @@ def test_the_authors_schedule(monkeypatch):
 
     monkeypatch.setattr(training, "epoch", epoch)
     recipe = training.Recipe()
-    history = authors.epochs(MODEL, PARAMS, DATA, jax.random.key(0), recipe)
+    history = training.epochs(
+        MODEL, PARAMS, DATA, jax.random.key(0), recipe, authors.schedule
+    )
     assert training.until_target(history, recipe).epochs == 6
     assert seen == [
         (16, 5e-4),
