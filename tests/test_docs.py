@@ -43,9 +43,13 @@ def trained():
 
         return optax.tree.add_scale(variables, -0.3, jax.grad(loss)(variables))
 
+    @jax.jit
+    def train():
+        return jax.lax.fori_loop(0, 100, step, model.init(jax.random.key(0), x))
+
     return {
         "model": model,
-        "variables": jax.lax.fori_loop(0, 100, step, model.init(jax.random.key(0), x)),
+        "variables": train(),
         "x_train": x[:3000],
         "y_train": labels[:3000],
         "x_held_out": x[3000:3800],

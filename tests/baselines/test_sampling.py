@@ -18,6 +18,11 @@ def thinned(weights, x, key):
     return (x * jax.random.bernoulli(key, 0.7, x.shape)) @ weights
 
 
+def compiled(function, *args):
+    """`function(*args)` as one program, where a new shape would compile each step."""
+    return jax.device_get(jax.jit(lambda: function(*args))())
+
+
 def check(votes, logits):
     counts = (logits.argmax(2)[..., None] == np.arange(3)).sum(0)
     np.testing.assert_array_equal(votes.counts, counts)
@@ -99,10 +104,12 @@ def check_by_sign(votes, z):
 @pytest.mark.parametrize("shaped", [jnp.asarray, jnp.ravel])
 def test_one_logit_votes_by_its_sign(shaped, rows):
     weights, x, key = WEIGHTS[..., :1], INPUTS[:rows], jax.random.key(0)
-    votes = jaxuq.ensemble(lambda w, x: shaped(x @ w), weights, x)
+    votes = compiled(jaxuq.ensemble, lambda w, x: shaped(x @ w), weights, x)
     check_by_sign(votes, (x @ weights)[..., 0])
     masks = [jax.random.bernoulli(k, 0.7, (1, 8)) for k in jax.random.split(key, 6)]
-    votes = jaxuq.mc_dropout(lambda *a: shaped(thinned(*a)), weights[0], x, key, 6)
+    votes = compiled(
+        jaxuq.mc_dropout, lambda *a: shaped(thinned(*a)), weights[0], x, key, 6
+    )
     check_by_sign(votes, (x * np.array(masks)) @ weights[0, :, 0])
 
 
@@ -119,7 +126,7 @@ def test_a_squeezed_output_changes_nothing(classes):
 def test_under_vmap_a_lone_row_keeps_its_classes(width, classes):
     run = functools.partial(jaxuq.ensemble, linear, WEIGHTS[:, :width, :classes])
     x = INPUTS[:, :width]
-    np.testing.assert_array_equal(jax.vmap(run)(x).counts, run(x).counts)
+    np.testing.assert_array_equal(compiled(jax.vmap(run), x).counts, run(x).counts)
 
 
 def test_one_logit_for_rows_on_the_second_axis():
@@ -135,7 +142,8 @@ def test_a_masked_class_gets_no_vote(mask):
 
 def test_float64_logits_are_not_rounded():
     with jax.enable_x64():
-        votes = jaxuq.ensemble(lambda w, x: x @ w + 1e9, WEIGHTS, np.float64(INPUTS))
+        run = jax.jit(functools.partial(jaxuq.ensemble, lambda w, x: x @ w + 1e9))
+        votes = jax.device_get(run(WEIGHTS, np.float64(INPUTS)))
         check(votes, INPUTS @ WEIGHTS)
 
 
@@ -167,8 +175,8 @@ def test_an_equinox_ensemble():
         return eqx.nn.MLP(8, 3, 16, 1, key=key)
 
     key = jax.random.key(0)
-    keys = jax.random.split(key, 4)
+    keys = jax.random.split(key, 5)
     expected = np.array([jax.vmap(init(k))(INPUTS) for k in keys])
-    for members in eqx.filter_vmap(init)(keys), jaxuq.init_ensemble(init, key, 4):
+    for members in eqx.filter_vmap(init)(keys), jaxuq.init_ensemble(init, key, 5):
         for run in jaxuq.ensemble, eqx.filter_jit(jaxuq.ensemble):
             check(run(lambda model, x: jax.vmap(model)(x), members, INPUTS), expected)

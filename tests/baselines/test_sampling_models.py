@@ -15,7 +15,7 @@ import jaxuq
 
 KEY = jax.random.key(0)
 WIDTH, CLASSES = 16, 3
-X = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(25, 4)).astype(np.float32)
 MEAN = np.linspace(-1, 1, WIDTH, dtype=np.float32)
 VAR = np.linspace(0.5, 2, WIDTH, dtype=np.float32)
 
@@ -160,23 +160,23 @@ def test_passes_differ_and_rows_are_independent(make_network):
     def vote(x):
         return jaxuq.mc_dropout(network.sample, params, x, KEY, passes=40)
 
-    votes = vote(X)
+    votes = jax.device_get(vote(X))
     np.testing.assert_array_equal(votes.counts.sum(1), 40)
     assert (votes.confidence < 1).any()
 
-    moved = vote(np.stack([100 * X[0], X[4], X[1]]))
-    rows = np.array([4, 1])
-    np.testing.assert_array_equal(moved.counts[1:], votes.counts[rows])
+    rows = np.array([1, 4])
+    moved = jax.device_get(vote(np.vstack([100 * X[2:], X[rows]])))
+    np.testing.assert_array_equal(moved.counts[-2:], votes.counts[rows])
     np.testing.assert_allclose(
-        moved.probabilities[1:], votes.probabilities[rows], atol=1e-6
+        moved.probabilities[-2:], votes.probabilities[rows], atol=1e-6
     )
 
 
 def test_ensemble_equals_a_loop_over_members(make_network):
     network = make_network(rate=0.5)
-    stacked = jaxuq.init_ensemble(network.init, KEY, members=4)
+    stacked = jaxuq.init_ensemble(network.init, KEY, members=5)
     votes = jaxuq.ensemble(network.apply, stacked, X)
-    members = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(4)]
+    members = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(5)]
     logits = np.stack([inference_logits(*network.arrays(m)) for m in members])
     assert not np.allclose(logits[0], logits[1])
     counts = np.eye(CLASSES, dtype=int)[logits.argmax(-1)].sum(0)

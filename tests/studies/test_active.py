@@ -28,6 +28,7 @@ def test_every_strategy_from_both_starts(command, tiny, tmp_path):
     assert (again / "tables.md").read_text("utf-8") in printed
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_tables_print_on_an_ascii_terminal(command, tmp_path, monkeypatch):
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     monkeypatch.setattr("sys.stdout", terminal)

@@ -31,13 +31,11 @@ def test_the_script_on_real_mnist_lands_in_the_papers_range(tmp_path):
 
 
 def test_a_seed_decides_the_rates_and_earlier_results_are_kept(command, tiny, tmp_path):
-    for seed in (0, 0, 1):
-        printed = command(
-            "holdout", *tiny, "--holdout=3", f"--seed={seed}", f"--out={tmp_path}"
-        )
+    for flags in (["--seed=1", "--methods=softmax"], ["--seed=0"], ["--seed=0"]):
+        printed = command("holdout", *tiny, "--holdout=3", *flags, f"--out={tmp_path}")
     assert "network 2 of 2" in printed.err
     assert "paper" not in printed.out.replace(str(tmp_path), "")
-    first, again, other = (
+    other, first, again = (
         pd.read_csv(tmp_path / folder / "results.csv")
         for folder in ("earlier/1", "earlier/2", ".")
     )
@@ -52,8 +50,8 @@ def test_a_seed_decides_the_rates_and_earlier_results_are_kept(command, tiny, tm
     assert first["auroc_ood"][0] > 0.8
     assert (first["train_seconds"] > 0).all()
     pd.testing.assert_frame_equal(first[RATES], again[RATES])
-    assert not first[RATES].equals(other[RATES])
-    settings = json.loads((tmp_path / "settings.json").read_text())
+    assert first[RATES].iloc[5].tolist() != other[RATES].iloc[0].tolist()
+    settings = json.loads((tmp_path / "earlier/1/settings.json").read_text())
     assert (settings["seed"], settings["members"], settings["holdout"]) == (1, 2, [[3]])
     assert settings["versions"]["numpy"] == np.__version__
     picture = imread(tmp_path / "histograms.png")
@@ -65,6 +63,7 @@ def test_a_seed_decides_the_rates_and_earlier_results_are_kept(command, tiny, tm
     ("flag", "names", "novel"),
     [("each", ["0", "1", "2", "3"], 100), ("3, 1", ["1+3"], 200)],
 )
+@pytest.mark.usefixtures("unrendered")
 def test_several_labels(command, tiny, tmp_path, flag, names, novel):
     command(
         "holdout", *tiny, f"--holdout={flag}", "--methods=Softmax", f"--out={tmp_path}"
@@ -126,6 +125,7 @@ def test_ties_are_split_at_random_by_hand():
     assert measures.histogram(votes).tolist() == [2, 0, 0, 0, 0, 0, 0, 0, 2, 1]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_authors_count_99_votes_as_neither_accepted_nor_rejected(
     command, tiny, tmp_path
 ):

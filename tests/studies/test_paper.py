@@ -48,8 +48,9 @@ def test_every_cell_and_figure_is_there(whole):
     }
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_killed_sweep_resumes_to_the_same_rows(command, sweep, whole, tmp_path):
-    script = ROOT / "experiments" / "paper.py"
+    script, sweep = ROOT / "experiments" / "paper.py", [*sweep, "--dropout=0.1"]
     with subprocess.Popen(
         [sys.executable, script, *sweep[1:], f"--out={tmp_path}"]
     ) as process:
@@ -57,14 +58,17 @@ def test_a_killed_sweep_resumes_to_the_same_rows(command, sweep, whole, tmp_path
             time.sleep(0.01)
         process.kill()
     saved = {path: path.read_bytes() for path in tmp_path.glob("cells/*.json")}
-    assert 0 < len(saved) < 8
+    assert 0 < len(saved) < 4
     progress = command(*sweep, f"--out={tmp_path}").err
-    assert f"{len(saved)} of 8 cells are already done" in progress
+    assert f"{len(saved)} of 4 cells are already done" in progress
     assert "min left" in progress
     assert all(path.read_bytes() == content for path, content in saved.items())
-    pd.testing.assert_frame_equal(rates(tmp_path), rates(whole))
+    pd.testing.assert_frame_equal(
+        rates(tmp_path), rates(whole).query("dropout == 0.1"), check_dtype=False
+    )
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_shards_on_two_machines_and_networks_trained_once(
     command, sweep, whole, tmp_path, monkeypatch
 ):

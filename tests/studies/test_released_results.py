@@ -23,6 +23,7 @@ def test_stored_rows_give_the_same_tables(command, tmp_path, study, rows):
 
 
 @pytest.mark.parametrize("kept", ["cells", "networks"])
+@pytest.mark.usefixtures("unrendered")
 def test_a_stored_sweep_resumes(command, tiny, tmp_path, monkeypatch, kept):
     monkeypatch.setattr(training, "train_step", None)  # Nothing may be trained.
     shutil.copytree(STORED / "paper" / kept, tmp_path / kept)

@@ -14,7 +14,10 @@ from jaxuq._studies.models.networks import Trainer
 MODEL = MLP(2, 16, classes=4, rate=0.25)
 IMAGES, LABELS = pictures(4000, 0)
 DATA = Split(IMAGES.reshape(-1, 36).astype(np.float32) / 255, LABELS.astype(np.int32))
-PARAMS = MODEL.init(jax.random.key(0), DATA.images[:1])
+PARAMS = jax.tree.map(  # Drawn in NumPy, so that collecting the tests compiles nothing.
+    lambda x: np.random.default_rng(x.shape).uniform(-0.2, 0.2, x.shape).astype("f4"),
+    jax.eval_shape(lambda: MODEL.init(jax.random.key(0), DATA.images[:1])),
+)
 
 
 def silu(x):
