@@ -11,6 +11,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 from mapie.classification import SplitConformalClassifier
@@ -40,6 +41,13 @@ class Given(ClassifierMixin, BaseEstimator):
         return x.argmax(1)
 
 
+@jax.jit
+def at_every_level(
+    detector: jaxuq.Detector, rows: jaxuq.Activations
+) -> list[jax.Array]:
+    return [jaxuq.label_set(detector, rows, coverage) for coverage in LEVELS]
+
+
 def label_sets(
     train: Rows, held_out: Rows, test: Rows
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -48,8 +56,7 @@ def label_sets(
     detector = jaxuq.calibrate(
         detector, held_out.activations, keep=0.95, labels=held_out.labels
     )
-    sets = [jaxuq.label_set(detector, test.activations, coverage=x) for x in LEVELS]
-    yield "default", np.stack(sets, axis=-1)
+    yield "default", np.stack(at_every_level(detector, test.activations), axis=-1)
 
     spare, tested = (
         np.exp(ranking.tempered(rows.activations.logits, held_out))

@@ -1,6 +1,7 @@
 """`jaxuq fit`: a detector from saved activations."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from jaxuq._core import checks
 from jaxuq._core.types import InputError
 from jaxuq._detector.calibration import calibrate, check_goal
 from jaxuq._detector.fitting import default_method, fit_batches
+from jaxuq._detector.splitting import fit_and_calibrate
 from jaxuq._io import saved
 from jaxuq._io.files import expanded
 from jaxuq._io.storage import save
@@ -70,6 +72,7 @@ def define(values: flags.FlagValues) -> None:
     options.define(values, flags.DEFINE_bool, _SWITCHES)
     options.define(values, flags.DEFINE_float, _NUMBERS | _GOALS)
     flags.DEFINE_bool("per_class", False, "A threshold for each class.", values)
+    flags.DEFINE_bool("split", False, "Calibrate on half of the one file.", values)
 
 
 def _given(values: flags.FlagValues, names: tuple[str, ...]) -> dict[str, Any]:
@@ -124,14 +127,16 @@ def _held_out_labels(
 def _check_calibration(
     values: flags.FlagValues, method: Method, paths: list[Path]
 ) -> None:
-    if (asked := _given(values, _CALIBRATION)) and not values.held_out:
-        raise InputError(
-            f"--{next(iter(asked))} needs --held_out=FILE: rows kept out of training."
-        )
-    if not method.bounded and not values.held_out:
+    if values.split and (values.held_out or len(paths) > 1):
+        raise InputError("--split takes one file, and no --held_out.")
+    source = "--held_out=FILE: rows kept out of training. Or use --split on one file."
+    calibrates = values.held_out or values.split
+    if (asked := _given(values, _CALIBRATION)) and not calibrates:
+        raise InputError(f"--{next(iter(asked))} needs {source}")
+    if not method.bounded and not calibrates:
         raise InputError(
             f"--method={values.method} has no threshold of its own. Set one with "
-            "--held_out=FILE: rows kept out of training."
+            + source
         )
     if values.held_out and any(map(expanded(values.held_out).samefile, paths)):
         raise InputError(
@@ -159,8 +164,9 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     with options.stages() as stage:
         method, layers, note = _plan(values, paths[0])
         _check_calibration(values, method, paths)
+        held_out_path = paths[0] if values.split else held_out_path
         held_out = saved.read(held_out_path, layers) if held_out_path else None
-        needed = values.max_error is not None
+        needed = values.max_error is not None or (values.split and method.needs_labels)
         labels = _held_out_labels(held_out, method, needed) if held_out else None
 
         def batches() -> Iterator[Any]:
@@ -177,13 +183,17 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
                     yield rows.activations, None
             stage("fitting")
 
-        detector = fit_batches(batches, method)
-        if held_out:
+        if held_out is None:
+            detector = fit_batches(batches, method)
+        else:
+            finish = (
+                functools.partial(fit_and_calibrate, method=method)
+                if values.split
+                else functools.partial(calibrate, fit_batches(batches, method))
+            )
             stage("calibrating")
-            asked = _given(values, _CALIBRATION)
+            asked = _given(values, _CALIBRATION) | {"groups": held_out.groups}
             with saved.errors_in(held_out.path):
-                detector = calibrate(
-                    detector, held_out.activations, labels=labels, **asked
-                )
+                detector = finish(held_out.activations, labels=labels, **asked)
     save(detector, out)
     options.announce(out, f"Wrote {out}: {detector}{note}")

@@ -21,6 +21,7 @@ class Saved(NamedTuple):
     labels: np.ndarray | None
     ids: np.ndarray | None
     class_names: np.ndarray | None
+    groups: np.ndarray | None = None
 
     def known_labels(self, output: Output = CLASSES) -> np.ndarray:
         """The labels, which the file must have, checked as `output` reads them."""
@@ -75,15 +76,17 @@ def errors_in(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from error
 
 
-def _row_names(ids: np.ndarray, rows: int) -> np.ndarray:
+def _row_names(name: str, ids: np.ndarray | None, rows: int) -> np.ndarray | None:
     """Numbers, or else text."""
+    if ids is None:
+        return None
     if ids.shape not in ((rows,), (rows, 1)):
-        raise InputError(f"'ids' has shape {ids.shape}. Give one for each row.")
+        raise InputError(f"{name!r} has shape {ids.shape}. Give one for each row.")
     ids = ids.ravel()
     if ids.dtype.kind in "biuf":
         return ids
     if ids.dtype.kind not in "SUMm":
-        raise InputError(f"'ids' holds {ids.dtype}. Save text, numbers or dates.")
+        raise InputError(f"{name!r} holds {ids.dtype}. Save text, numbers or dates.")
     return _text(ids)
 
 
@@ -103,6 +106,9 @@ def read(
         _pop(arrays, path, *names)
         for names in (["logits"], ["labels", "label"], ["ids", "id"], ["class_names"])
     )
+    key, groups = find(arrays, ["groups"], path), None
+    if key and key not in (layers or ()) and arrays[key].shape[1:] in ((), (1,)):
+        groups = arrays.pop(key)  # A wider array of that name is a layer.
     for name in layers or ():
         if name not in arrays:
             raise InputError(
@@ -122,9 +128,9 @@ def read(
     with errors_in(path):
         activations = Activations(chosen, logits)
         activations = checks.conform(activations, checks.signature_of(activations))
-        if ids is not None:
-            ids = _row_names(ids, len(activations.logits))
-    saved = Saved(path, activations, labels, ids, None)
+        ids = _row_names("ids", ids, len(activations.logits))
+        groups = _row_names("groups", groups, len(activations.logits))
+    saved = Saved(path, activations, labels, ids, None, groups)
     return saved.named(own_names if class_names is None else class_names)
 
 

@@ -79,6 +79,17 @@ def split(detector: Detector, saved: Saved, novel: Saved | None) -> Groups:
     return Groups(rows, good, bad)
 
 
+def by_group(rows: pd.DataFrame) -> pd.DataFrame:
+    """For each of the file's own `groups`, the shares that guarantees are about."""
+    shares = {"Accepted": rows["accepted"]}
+    if "right" in rows:
+        wrong = 1.0 - rows["right"]
+        shares |= {"Wrong": wrong, "Wrong among accepted": wrong[rows["accepted"]]}
+    grouped = pd.DataFrame(shares).groupby(rows["group"].rename("Group"), dropna=False)
+    means = grouped.mean().map("{:.1%}".format, na_action="ignore")
+    return pd.concat([grouped.size().rename("Rows"), means], axis=1).reset_index()
+
+
 def stopped_by_softmax(good: pd.DataFrame, bad: pd.DataFrame) -> float:
     """The share of `bad` stopped when it accepts as many `good` as the detector does.
 

@@ -15,7 +15,7 @@ from jaxuq import metrics
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.scoring import LOWEST
 from jaxuq._report import charts
-from jaxuq._report.groups import WRONG, Groups, stopped_by_softmax
+from jaxuq._report.groups import WRONG, Groups, by_group, stopped_by_softmax
 
 _WORST_CLASSES = 10
 _LISTED = {
@@ -126,6 +126,8 @@ def _listed(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _sections(groups: Groups, count: int) -> Iterator[str]:
     rows = groups.rows
+    if "group" in rows:
+        yield "<h2>By group</h2>" + _html(by_group(rows))
     if WRONG in groups.bad:
         if "label" in rows:
             yield "<h2>Worst classes</h2>" + _html(_worst_classes(rows))
@@ -147,7 +149,8 @@ def _rule(detector: Detector) -> str:
     if detector._calibration is None:
         return "It is not calibrated, and accepts scores above 0.5."
     goal = ", ".join(f"{name}={value:g}" for name, value in detector._calibration.goal)
-    scope = " for each predicted class" * (len(detector._calibration.threshold) > 1)
+    scope = " for each predicted class" * (detector._calibration.classes > 1)
+    scope += " in each group" * detector._by_group
     rows = len(detector._calibration.scores)
     return f"Its threshold is set{scope} on {rows:,} held-out rows, with {goal}."
 

@@ -33,6 +33,16 @@ def class_names(saved: Saved) -> np.ndarray:
     return np.arange(CLASSES.width(saved.activations.logits.shape[1]))
 
 
+def _groups(detector: Detector, saved: Saved) -> np.ndarray | None:
+    """The file's groups, if the detector is calibrated by group."""
+    if detector._by_group and saved.groups is None:
+        raise InputError(
+            f"{saved.path} has no array named 'groups', and the detector is calibrated "
+            "by group. Save each row's group under that name."
+        )
+    return saved.groups if detector._by_group else None
+
+
 def _by_output(name: str, values: Any) -> dict[str, np.ndarray]:
     """One column, or `name:0`, `name:1` and so on for several outputs."""
     columns = np.asarray(values).T
@@ -44,7 +54,8 @@ def _by_output(name: str, values: Any) -> dict[str, np.ndarray]:
 def _assessment(detector: Detector, saved: Saved) -> dict[str, np.ndarray]:
     if detector._calibration is None or detector.method.output == REGRESSION:
         return {}
-    found = jax.device_get(assess(detector, saved.activations))
+    found = assess(detector, saved.activations, groups=_groups(detector, saved))
+    found = jax.device_get(found)
     reasons = np.array([reason.name.lower() for reason in sorted(Reason)])
     columns = {"familiarity": found.familiarity, "reason": reasons[found.reason]}
     if detector._calibration.labelled is None:
@@ -60,13 +71,14 @@ def verdicts(detector: Detector, saved: Saved) -> pd.DataFrame:
             f"{saved.path} has no array named 'logits', and the detector is fitted "
             "with them. Save the model's output under that name."
         )
+    groups = _groups(detector, saved)
     with errors_in(saved.path):
-        found = jax.device_get(evaluate(detector, saved.activations))
+        found = jax.device_get(evaluate(detector, saved.activations, groups))
     verdict, scores, valid, p_value = found
     unused = detector.method.unused_layers(detector._state)
     parts = {name: x for name, x in scores.parts.items() if name not in unused}
     weakest = np.array(list(parts))[np.argmin(list(parts.values()), 0)] if parts else ""
-    columns = {"row": np.arange(len(valid)), "id": saved.ids}
+    columns = {"row": np.arange(len(valid)), "id": saved.ids, "group": saved.groups}
     if classifies(detector):
         columns["prediction"] = class_names(saved)[verdict.prediction]
     elif detector.method.output == REGRESSION:
@@ -87,10 +99,11 @@ def conformal_columns(
     detector: Detector, saved: Saved, coverage: float
 ) -> dict[str, np.ndarray]:
     """A regressor's intervals, or a classifier's label sets as text."""
+    groups = _groups(detector, saved)
     if detector.method.output == REGRESSION:
-        low, high = interval(detector, saved.activations, coverage)
+        low, high = interval(detector, saved.activations, coverage, groups=groups)
         return _by_output("low", low) | _by_output("high", high)
-    sets = np.asarray(label_set(detector, saved.activations, coverage))
+    sets = np.asarray(label_set(detector, saved.activations, coverage, groups=groups))
     names = class_names(saved).astype(str)
     return {"label_set": np.array([" | ".join(names[row]) for row in sets], object)}
 

@@ -103,6 +103,51 @@ def test_keep_needs_no_usable_labels(command, refusal, labels):
     assert "label" in refusal(*fit, "--max_error=0.1")
 
 
+NAMES = np.array(["=web", "<app>"])[np.arange(200) % 2]
+
+
+@pytest.mark.parametrize("groups", [NAMES, np.arange(200)[:, None] % 2])
+def test_groups_reach_the_thresholds_the_table_and_the_page(command, refusal, groups):
+    write("held.npz", HELD_OUT, labels=HELD_OUT_LABELS, Groups=groups)
+    command("fit", "train.npz", "--method=softmax", "--held_out=held.npz", "--out=g")
+    assert "no array named 'groups'" in refusal("score", "g", "test.npz")
+    groups = np.where(np.arange(200) < 10, groups.dtype.type(5), groups.ravel())
+    labels = np.where(np.arange(200) < 40, (TEST_LABELS + 1) % 3, TEST_LABELS)
+    write("test.npz", TEST, labels=labels, groups=groups)
+    command("score", "g", "test.npz")
+    table = pd.read_csv("scores.csv")
+    accepted = np.asarray(jaxuq.accept(jaxuq.load("g"), TEST, groups=groups))
+    np.testing.assert_array_equal(table["accepted"], accepted)
+    assert (table["label_set"][:10] == "0 | 1 | 2").all()
+    assert accepted[10:].mean() > 0.85
+    assert str(table["group"][10]) in ("'=web", "0")
+    command("report", "g", "test.npz")
+    section = Path("report.html").read_text("utf-8").split("By group")[1]
+    cells = re.findall("<td>(.*)</td>", section.split("</table>")[0])
+    lines = {line[0]: line[1:] for line in np.reshape(cells, (3, 5)).tolist()}
+    own, wrong = groups == groups[11], TEST.logits.argmax(1) != labels
+    shares = accepted[own], wrong[own], wrong[own & accepted]
+    expected = ["95", *(f"{x.mean():.1%}" for x in shares)]
+    assert lines.get("&lt;app&gt;", lines.get("1")) == expected
+    assert lines["5"][:2] + lines["5"][3:] == ["10", "0.0%", ""]
+
+
+def test_a_wide_array_named_groups_is_still_a_layer(command):
+    write("train.npz", TRAIN, labels=LABELS, groups=TRAIN.layers["a"])
+    command("fit", "train.npz", "--method=softmax")
+    assert jaxuq.load("detector.safetensors").layers["groups"] == 6
+
+
+def test_one_file_is_split_as_the_library_would(command, refusal):
+    write("held.npz", HELD_OUT, labels=HELD_OUT_LABELS, groups=NAMES)
+    command("fit", "held.npz", "--split", "--method=margin", "--keep=0.9", "--out=g")
+    expected = jaxuq.fit_and_calibrate(
+        HELD_OUT, HELD_OUT_LABELS, jaxuq.Margin(), keep=0.9, groups=NAMES
+    )
+    np.testing.assert_array_equal(jaxuq.load("g").raw_threshold, expected.raw_threshold)
+    assert "takes one file" in refusal("fit", "held.npz", "test.npz", "--split")
+
+
 def test_flags_reach_the_detector(command):
     settings = "--layers=b", "--percentiles=1,20", "--covariance=shared", "--ridge=0.1"
     command(
