@@ -147,6 +147,17 @@ def test_a_default_of_version_2_still_learns_from_held_out_labels():
     assert found["classifier"].coefficients[-1] > before[-1]
 
 
+def test_a_file_of_version_3_knows_its_groups_and_its_training_rows():
+    detector = jaxuq.load(DATA / "v3_groups.safetensors")
+    stored = safetensors.numpy.load_file(DATA / "v3_results.safetensors")
+    names = np.resize(["web", "app", "unseen"], len(TEST.logits))
+    for ask in (jaxuq.accept, jaxuq.p_value, jaxuq.label_set):
+        found = ask(detector, TEST, groups=names)
+        np.testing.assert_allclose(found, stored[ask.__name__], 1e-5)
+    with pytest.warns(UserWarning, match="fitted on about 100%"):
+        jaxuq.calibrate(detector, TEST[:20])
+
+
 def test_a_monitor_of_version_2_raises_its_alarm_at_the_same_row():
     monitor = jaxuq.load(DATA / "v2_monitor.safetensors")
     unfamiliar = rows_of_version_2("monitor")[30:38]

@@ -113,6 +113,24 @@ for a, b in zip(found, expected, strict=True):
     assert np.mean(np.abs(a - b) > 0.01) < 0.002
 
 
+def by_group(place):
+    groups, rows = np.arange(1200) % 2, place(train)
+    method, tags = jaxuq.MaxSoftmax(), place(labels)
+    guard = jaxuq.fit_and_calibrate(rows, tags, method, groups=place(groups))
+    results = (
+        guard._training.fingerprints,
+        jax.jit(jaxuq.accept)(guard, rows, groups=place(groups)),
+        jaxuq.label_set(guard, rows, groups=1),
+    )
+    return [*map(to_host, results)]
+
+
+with jax.set_mesh(grid):
+    found = by_group(lambda x: shard(x, grid, ("rows",)))
+for a, b in zip(found, by_group(lambda x: x), strict=True):
+    np.testing.assert_array_equal(a, b)
+
+
 used = []  # The devices on which this process fitted a layer.
 
 
