@@ -1,5 +1,6 @@
 """Warnings about rows that are not new draws of what the detector was fitted on."""
 
+import jax
 import numpy as np
 
 from jaxuq._core import checks, outputs, padding
@@ -26,10 +27,9 @@ def check_form(detector: Detector, logits: Array, mask: Array | None) -> None:
         return
     if len(logits) < _FEWEST_ROWS:
         return
-    head, real = padding.rearrange(
-        lambda xs: [x if x is None else x[:_HEAD] for x in xs], given
-    )
-    x = checks.as_float32(head)[slice(None) if real is None else np.asarray(real) != 0]
+    head = padding.rearrange(lambda xs: jax.tree.map(lambda x: x[:_HEAD], xs), given)
+    x = checks.as_float32(head[0])
+    x = x if mask is None else x[np.asarray(head[1]) != 0]
     with np.errstate(all="ignore"):
         fitted, found = _form(training.forms), _form(outputs.forms(x))
     telling = np.isfinite(x.max(1)) & (found != 2)

@@ -9,8 +9,8 @@ import pandas as pd
 
 import jaxuq
 from jaxuq._core.types import InputError, PyTree
-from jaxuq._detector.intervals import conformal_quantile
 from jaxuq._methods.latent_regression import error_slope
+from jaxuq._numerics import conformal
 from jaxuq._studies.data.tabular import Table
 from jaxuq._studies.models import small_sets
 from jaxuq._studies.models.model import MLP, activations
@@ -56,7 +56,8 @@ def _standardised(x: np.ndarray, train: np.ndarray) -> np.ndarray:
 def _half_widths(scale: np.ndarray, errors: np.ndarray, held: np.ndarray) -> np.ndarray:
     """Of split-conformal intervals in proportion to `scale`, set on the rows `held`."""
     ratios = np.sort(errors[held] / scale[held], 0)
-    return scale * np.asarray(conformal_quantile(ratios, COVERAGE))
+    coverage = conformal.checked(COVERAGE, len(ratios))
+    return scale * ratios[conformal.rank(len(ratios), coverage) - 1]
 
 
 def _sampled(draws: PyTree, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
