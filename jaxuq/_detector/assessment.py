@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxuq._core import checks
 from jaxuq._core.groups import Groups
-from jaxuq._core.outputs import CLASSES, MARKED, REGRESSION
+from jaxuq._core.outputs import CLASSES, MARKED, REGRESSION, masked
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path, probabilities
 from jaxuq._detector.detector import (
@@ -163,14 +163,15 @@ def _assess(detector: Detector, rows: Rows) -> Assessment:
     logs = class_scores(detector, found, rows, labelled.are_probabilities)
     scaling = labelled.scaling
     right = probabilities.p_correct(scaling, logs, predicted, found.raw("errors"))
-    chance = 1 / logs.shape[1]
-    right = jnp.where(junk, jnp.minimum(right, chance), right)
+    possible = (~masked(logs)).astype(jnp.float32)
+    guess = possible / possible.sum(1, keepdims=True)
+    right = jnp.where(junk, jnp.minimum(right, guess.max(1)), right)
     right = jnp.where(valid, right, _p_correct_unscored(labelled, rows, predicted))
     result = dataclasses.replace(result, _p_correct=right)
     if detector.method.output != CLASSES:
         return result
     shares = jnp.exp(probabilities.tempered(logs, scaling.inverse_temperature))
-    shares = jnp.where(junk[:, None], chance, shares)
+    shares = jnp.where(junk[:, None], guess, shares)
     return dataclasses.replace(result, _probabilities=shares)
 
 
@@ -186,7 +187,7 @@ def assess(
     just its class is always rejected, `p_correct` is that class's held-out accuracy.
 
     The default method also tells junk, which lies far from all training rows. Rejected
-    junk is `NOVEL`, and all junk has the probabilities of a guess. Up to 1% of familiar
+    junk is `NOVEL`, and all junk has the probabilities of a guess. About 1% of familiar
     rows are taken for junk too.
 
     Args:

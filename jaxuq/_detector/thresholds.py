@@ -173,7 +173,7 @@ def for_cells(
     if found.scores.support is not None:
         # A network that overfits has new rows farther out than its training rows.
         support = np.where(found.valid, found.scores.support, 0)
-        limit = np.minimum(np.quantile(support, [_JUNK_SHARE]), 0).astype(np.float32)
+        limit = np.quantile(support, [_JUNK_SHARE], method="lower").clip(max=0)
     asked = tuple(goal.items())
     profile = _profile(detector, found, wrong)
     return Calibration(

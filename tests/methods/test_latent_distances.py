@@ -340,6 +340,13 @@ def test_junk_is_rejected_as_novel_however_sure_the_model_is(
     assert (jaxuq.label_set(often_wrong, rows).sum(1) != 1).all()
 
 
+def test_a_guess_for_junk_leaves_out_the_classes_that_are_ruled_out(often_wrong):
+    layers = {name: 0 * x for name, x in TEST.layers.items()}
+    rows = jaxuq.Activations(layers, TEST.logits - np.float32([0, 0, np.inf]))
+    found = jaxuq.assess(often_wrong, rows).probabilities
+    np.testing.assert_allclose(found, np.tile([0.5, 0.5, 0], (2048, 1)))
+
+
 def test_at_most_1_in_100_familiar_rows_is_taken_for_junk(detector):
     """Even where new rows lie farther out than training rows, as after overfitting."""
     noise = np.random.default_rng(0).normal(0, 2, (2, 2048, 10)).astype("f4")
