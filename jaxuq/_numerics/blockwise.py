@@ -19,14 +19,14 @@ _FETCH = 32  # Rows that take about as long as starting on a block's matrix.
 
 
 def map_blocks(
-    function: Callable[[jax.Array], jax.Array], rows: jax.Array, size: int
+    function: Callable[[jax.Array], Array], rows: Array, size: int
 ) -> jax.Array:
     """`function(rows)`, at most `size` rows at a time, which bounds its memory."""
-    n = rows.shape[0]
+    rows, n = jnp.asarray(rows), rows.shape[0]
     steps = (n + size - 1) // size
     if not jax.export.is_symbolic_dim(n):
         if steps == 1:
-            return function(rows)
+            return jnp.asarray(function(rows))
         size = -(-n // steps)
     blocks = jnp.minimum(jnp.arange(steps * size), n - 1).reshape(steps, size)
     results = jax.lax.map(lambda block: function(rows[block]), blocks)

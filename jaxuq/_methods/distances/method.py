@@ -74,7 +74,8 @@ def _validated(sample: Sample, patches: int) -> tuple[Geometry, Sample, Distance
         fitted = geometry.fit(
             sample, np.ones(count, bool), projections, weights, patches
         )
-    return fitted, *jax.tree.map(lambda *x: np.concatenate(x), *found)
+    aside, distances = jax.tree.map(lambda *x: np.concatenate(x), *found)
+    return fitted, aside, distances
 
 
 def _coefficients(
@@ -236,7 +237,7 @@ class LatentDistances(ByClass):
         second /= 1 + jnp.square(jnp.minimum(slack, 0))[:, None]
         second = jnp.where(outputs.masked(activations.logits), outputs.MASKED, second)
         return Scores(
-            raw,
+            jnp.asarray(raw),
             dict(zip(sorted(state.geometry.layers), parts.T, strict=True)),
             errors=jnp.asarray(errors - state.classifier.threshold),
             novelty=jnp.asarray(_soft_minimum(familiar, _JUNK_SLOPE * slack)),
