@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxuq._core.checks import class_indices
-from jaxuq._core.types import InputError
+from jaxuq._core.types import InputError, native
 
 __all__ = [
     "Rates",
@@ -57,7 +57,7 @@ class RiskCoverage(NamedTuple):
 def _numbers(name: str, values: ArrayLike) -> np.ndarray:
     """In float64, with NaN for masked entries."""
     try:
-        array: np.ndarray = np.ma.asarray(values)
+        array: np.ndarray = np.ma.asarray(native(values))
         if array.dtype.kind in "cmM":
             raise TypeError(f"it holds {array.dtype}")
         return np.ma.filled(array.astype(np.float64), np.nan)

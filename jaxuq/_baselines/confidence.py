@@ -8,11 +8,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxuq._core import checks, outputs
-from jaxuq._core.types import Array, InputError
+from jaxuq._core.types import Array, InputError, native
 
 
 def _floats(values: ArrayLike) -> Array:
-    rows = values if isinstance(values, jax.Array) else np.asarray(values)
+    rows = values if isinstance(values, jax.Array) else np.asarray(native(values))
     if jnp.issubdtype(rows.dtype, jnp.floating):
         return rows
     if rows.dtype.kind not in "biu":

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._core.sharding import to_host
+from jaxuq._core.types import Activations, Array, InputError, native
 
 LARGEST_NORM = 1e15  # Of a row that methods square in float32.
 FOR_MARKS = (
@@ -66,7 +67,7 @@ def _native(x: Array) -> Array:
     """JAX misreads the other byte order, and wraps 64-bit integers into 32 bits."""
     if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype.itemsize > 4:
         return x.astype(np.float64)
-    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+    return native(x)
 
 
 def _check_types(activations: Activations) -> None:
@@ -133,6 +134,22 @@ def _check_shapes(activations: Activations, lone_row: bool) -> None:
         )
 
 
+def check_mask(mask: Array | None) -> None:
+    """Refuses an additive mask, and warns of other numbers. A traced one passes."""
+    if mask is None or isinstance(mask, jax.core.Tracer) or mask.dtype == bool:
+        return
+    parts = [x.data for x in getattr(mask, "addressable_shards", ())] or [mask]
+    values = np.concatenate([np.asarray(x).ravel() for x in parts])
+    if len(odd := values[(values != 0) & (values != 1)]):
+        message = (
+            f"The mask holds {odd.min()}, but a mask is boolean, or 1 at real "
+            "positions and 0 at padding. For an additive mask, pass mask == 0."
+        )
+        if not odd.min() > 0:
+            raise InputError(message)
+        warn(message)
+
+
 def signature_of(activations: Activations) -> Signature:
     """Checks types and shapes alone, so it also works under `jit`."""
     _check_types(activations)
@@ -166,6 +183,7 @@ def conform(
     layers = {name: given[name] for name in widths} or given
     rows = _with_logits(layers, activations.logits, activations.mask, expected.classes)
     _check_shapes(rows, lone_row)
+    check_mask(activations.mask)
     for name, width in widths.items():
         if (found := given[name].shape[-1]) != width:
             raise InputError(
@@ -215,11 +233,12 @@ def class_indices(
     labels: Array, rows: int, classes: int, first_row: Numbering = 0
 ) -> np.ndarray:
     """Labels given as `[rows]`, `[rows, 1]` or one-hot, as int32 `[rows]`."""
-    labels, classes = np.asarray(labels), max(classes, 2)  # One logit is two classes.
+    labels, columns = to_host(labels), classes
+    classes = max(columns, 2)  # One logit is two classes.
     if not _is_real(labels.dtype):
         raise InputError(
             f"Labels must be numbers that index the columns of `logits`, not "
-            f"{labels.dtype}. Replace each name by its column."
+            f"{labels.dtype}. Replace each name by its column, and None by -100."
         )
     if labels.shape not in ((rows,), (rows, 1), (rows, classes)):
         raise InputError(
@@ -238,11 +257,16 @@ def class_indices(
     labels = labels.reshape(rows)
     known = np.isin(labels.astype(np.float64), np.arange(classes))
     if not known.all():
-        row = known.argmin()
+        row, values = known.argmin(), labels[np.isfinite(labels)]
+        are_targets = (values % 1).any() or (columns == 1 and len({*values}) > 3)
+        for_classes = (
+            "If it marks a new class, which the model cannot predict, or a missing "
+            "label, make it -100 to ignore the row. If labels start at 1, subtract 1."
+        )
         raise InputError(
             f"{_row(first_row, row).capitalize()} has the label {labels[row]}, but "
             f"labels index the classes: whole numbers from 0 to {classes - 1}. "
-            + FOR_REGRESSORS
+            + (FOR_REGRESSORS if are_targets else for_classes)
         )
     return labels.astype(np.int32)
 
@@ -251,7 +275,7 @@ def targets(
     values: Array, rows: int, outputs: int, first_row: Numbering = 0
 ) -> np.ndarray:
     """A regressor's targets, as finite float32 `[rows, outputs]`."""
-    values = np.asarray(values)
+    values = to_host(values)
     if not _is_real(values.dtype):
         raise InputError(f"Targets must be real numbers, not {values.dtype}.")
     if values.shape != (rows, outputs) and (*values.shape, 1) != (rows, outputs):
@@ -270,7 +294,7 @@ def targets(
 
 def marks(values: Array, rows: int, first_row: Numbering = 0) -> np.ndarray:
     """Whether each answer is right, as bool `[rows]`."""
-    values = np.asarray(values)
+    values = to_host(values)
     if not _is_real(values.dtype) or values.shape not in ((rows,), (rows, 1)):
         raise InputError(
             f"Labels are {values.dtype}{list(values.shape)}, but this method takes one "

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.types import Array, InputError
+from jaxuq._core.types import Array, InputError, native
 
 Groups = Any  # Integers or names, in an array or a list, or one for all rows.
 
 
 def ids(groups: Groups) -> Array:
     """As int32. A name's id is half its CRC-32, so a detector need hold no text."""
-    x = groups if isinstance(groups, jax.Array) else np.asarray(groups)
+    x = groups if isinstance(groups, jax.Array) else np.asarray(native(groups))
     x = np.array(x.tolist()) if x.dtype.kind in "OT" else x
     if x.dtype.kind in "SU":
         names, index = np.unique(x.astype(str), return_inverse=True)

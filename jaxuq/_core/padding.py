@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxuq._core.types import Array, InputError, PyTree
+from jaxuq._core.types import Array, InputError, PyTree, native
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ def call_in_chunks(
     """
     if most is None:
         return function(*args, **kwargs)
-    leaves, structure = jax.tree.flatten((args, kwargs))
+    leaves, structure = jax.tree.flatten(jax.tree.map(native, (args, kwargs)))
     rows = {
         index: x
         for index, x in enumerate(leaves)

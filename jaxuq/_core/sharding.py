@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxuq._core.types import Array, InputError, PyTree
+from jaxuq._core.types import Array, InputError, PyTree, native
 
 T = TypeVar("T")
 
@@ -54,7 +54,10 @@ def to_host(x: Array) -> np.ndarray:
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         with jax.set_mesh(None):
             return multihost_utils.process_allgather(x, tiled=True)
-    return np.asarray(x)
+    x = np.asarray(native(x))
+    # pandas holds numbers as objects, and gives its nullable types as such.
+    is_boxed = x.dtype == object and all(map(np.isscalar, x.flat))
+    return np.array(x.tolist()) if is_boxed else x
 
 
 def local_shards(tree: T) -> Iterator[tuple[Any, int, T]]:

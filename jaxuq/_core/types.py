@@ -15,13 +15,28 @@ class InputError(ValueError):
     """A fault in what the user gave. The message names the cause and the fix."""
 
 
+def is_tensor(x: Any) -> bool:
+    """Whether `x` is a PyTorch tensor, told without importing PyTorch."""
+    return hasattr(type(x), "detach") and hasattr(x, "numpy")
+
+
+def native(x: Any) -> Any:
+    """A PyTorch tensor in NumPy, or an array in this machine's byte order, or `x`."""
+    if isinstance(x, np.ndarray) and not x.dtype.isnative:
+        return x.astype(x.dtype.newbyteorder("="))
+    if is_tensor(x):
+        is_foreign = any(kind in str(x.dtype) for kind in ("bfloat16", "float8"))
+        return (x.float() if is_foreign else x).detach().cpu().numpy()
+    return x
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Activations:
     """What a network computed for `n` inputs. A pytree of JAX or NumPy arrays.
 
     The leading axes are `[n]`, or `[n, ...]` for a verdict at each position of a
-    sequence or an image.
+    sequence or an image. PyTorch tensors become NumPy arrays.
 
     Attributes:
       layers: Each hidden layer's output by name, `[n, ..., width]`.
@@ -41,7 +56,15 @@ class Activations:
 
     __iter__ = None  # JAX clamps indices, so iterating by index would never end.
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if is_tensor(value):
+                object.__setattr__(self, name, native(value))
+            elif isinstance(value, Mapping) and any(map(is_tensor, value.values())):
+                object.__setattr__(self, name, {k: native(x) for k, x in value.items()})
+
     def __getitem__(self, rows: Any) -> "Activations":
         """Selects rows by slice, index array or mask."""
+        rows = native(rows)
         logits, mask = (x if x is None else x[rows] for x in (self.logits, self.mask))
         return Activations({k: x[rows] for k, x in self.layers.items()}, logits, mask)

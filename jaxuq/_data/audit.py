@@ -1,8 +1,9 @@
-"""Faults that no single row shows: the wrong kind of output, and lost precision."""
+"""Faults that no single row shows: the kind of output, labels' order, and precision."""
 
 from collections.abc import Callable
 
 import numpy as np
+from scipy import special
 
 from jaxuq._core import checks, outputs
 from jaxuq._core.types import Activations
@@ -11,6 +12,8 @@ from jaxuq._data import fingerprints
 _HEAD, _COLUMNS = 256, 4096  # The rows and columns that precision is measured on.
 _TOLERATED_ROUNDING = 0.02  # Of the standard deviation.
 _LEAST_SCALE = 1e-12  # Squares of smaller differences near float32's floor.
+_MOST_ANSWERS = 2**18  # The rows that the labels' order is tested on.
+_MOST_CONFUSED = 5 / 7  # A weak model may give this share of a class to one rival.
 
 
 class Audit:
@@ -26,9 +29,14 @@ class Audit:
         self.forms = np.full(outputs.FORMS, output == outputs.CLASSES)
         self._head: dict[str, list[np.ndarray]] = {}
         self._rows, self.sketch = 0, fingerprints.EMPTY
+        self._classifies = output == outputs.CLASSES
+        self._answers: list[np.ndarray] = []
 
-    def update(self, given: Activations) -> None:
-        """Takes NumPy rows in the types that the user gave them."""
+    def update(self, given: Activations, labels: np.ndarray | None) -> None:
+        """Takes NumPy rows in the types that the user gave them, and checked labels."""
+        if self._classifies and labels is not None and self._rows < _MOST_ANSWERS:
+            predicted = outputs.CLASSES.predict(checks.as_float32(given.logits))
+            self._answers.append(np.stack([labels, predicted]))
         if self.forms[:2].any():
             with np.errstate(all="ignore"):
                 self.forms &= outputs.forms(checks.as_float32(given.logits)).all(0)
@@ -49,6 +57,41 @@ class Audit:
         outputs.check_form(everywhere(self.forms), rows, columns, self._needs_logits)
         for name, parts in self._head.items():
             _check_precision(name, np.concatenate(parts))
+        if self._answers:
+            check_label_order(*np.hstack(self._answers))
+
+
+def check_label_order(labels: np.ndarray, predicted: np.ndarray) -> None:
+    """Warns if the labels look like a permutation of the logits' columns.
+
+    Half of the rows propose it, by matching each label with the column that it is most
+    taken for. A binomial test on the other half must confirm it.
+    """
+    classes = int(max(labels.max(initial=0), predicted.max(initial=0))) + 1
+    half = np.random.default_rng([classes, len(labels)]).random(len(labels)) < 0.5
+    pairs = labels[half].astype(np.int64) * classes + predicted[half]
+    pairs, counts = np.unique(pairs, return_counts=True)
+    sizes = np.bincount(labels[half])
+    shares = counts / (sizes[pairs // classes] + 4)  # Less for a class of few rows.
+    true, taken = np.divmod(pairs[np.argsort(-shares, kind="stable")], classes)
+    mutual = np.intersect1d(*(np.unique(x, True)[1] for x in (true, taken)))
+    moves = {k: j for k, j in zip(true[mutual], taken[mutual], strict=True) if k != j}
+    # A hard class may always be taken for another. So few moves must form cycles.
+    is_few = 2 * len(moves) <= np.count_nonzero(sizes)
+    while is_few and not moves.keys() >= {*moves.values()}:
+        moves = {k: j for k, j in moves.items() if j in moves}
+    columns = np.arange(classes)
+    columns[list(moves)] = list(moves.values())
+    before, after = (predicted == x for x in (labels, columns[labels]))
+    gained, lost = np.sum(after & ~before & ~half), np.sum(before & ~after & ~half)
+    if gained and special.bdtrc(gained - 1, gained + lost, _MOST_CONFUSED) < 0.01:
+        listed = [f"label {k} is column {moves[k]}" for k in sorted(moves)[:10]]
+        checks.warn(
+            "The labels seem to be in another order than the columns of `logits`: "
+            f"{', '.join(listed)}{', and so on' * (len(moves) > 10)}. With that "
+            f"permutation the model is {after.mean():.0%} right, not "
+            f"{before.mean():.0%}. Number the classes as the model does."
+        )
 
 
 def _check_precision(name: str, x: np.ndarray) -> None:

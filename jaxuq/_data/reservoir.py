@@ -19,6 +19,7 @@ from jaxuq._data.memory import free_bytes
 from jaxuq._data.stream import Rows, Stream
 
 Summarize = Callable[[Activations, np.ndarray], tuple[Activations, Array]]
+Working = Callable[[int, int, int], int]  # Floats, by rows, layers and classes.
 
 ROWS = 2**16  # The default size of a sample.
 _SPARE = 2**13  # Rows that are taken in between evictions.
@@ -101,14 +102,12 @@ def _merge(size: int, a: _Slots, b: _Slots) -> _Slots:
     return both.take(_best(both, size))
 
 
-def _check_memory(slots: _Slots, size: int, free: float) -> None:
+def _check_memory(working: Working, free: float, slots: _Slots, size: int) -> None:
     widths = [x.shape[1] for x in slots.activations.layers.values()]
-    row, widest = (
-        sum(widths) + slots.activations.logits.shape[1],
-        max(widths, default=0),
-    )
+    classes, widest = slots.activations.logits.shape[1], max(widths, default=0)
     # The buffer and the sample, then copies of one layer, and its covariance.
-    needed = 4 * (size * (2 * row + 2 * widest) + 8 * widest**2)
+    values = 2 * size * (sum(widths) + classes + widest) + 8 * widest**2
+    needed = 4 * (values + working(size, len(widths), classes))
     if needed > free:
         raise InputError(
             f"A sample of {size} rows at widths {widths} needs about "
@@ -134,17 +133,17 @@ def _check_norms(activations: Activations) -> None:
 
 
 def _local(
-    stream: Stream, summarize: Summarize, size: int, memory: float
+    stream: Stream, summarize: Summarize, size: int, check: Callable[..., None]
 ) -> tuple[_Slots, np.ndarray]:
     """This process's sample, and its count of rows in each stratum."""
     held, free = _slots(stream, summarize, stream.blank()).take(slice(0)), np.arange(0)
-    _check_memory(held, min(size, stream.known_rows or 0), memory)
+    check(held, min(size, stream.known_rows or 0))
     seen = np.zeros(max(stream.signature.classes, 1), np.int64)
     for rows in stream:
         waiting = _slots(stream, summarize, rows)
         seen += np.bincount(waiting.stratum, minlength=len(seen))
         if not stream.distributed:  # Processes must stop together, after the pass.
-            _check_memory(held, min(size, int(seen.sum())), memory)
+            check(held, min(size, int(seen.sum())))
         while count := len(waiting.labels):
             if not len(free):
                 capacity = len(held.labels)
@@ -165,17 +164,20 @@ def _local(
 
 
 def draw(
-    stream: Stream, size: int, summarize: Summarize = lambda x, y: (x, y)
+    stream: Stream,
+    size: int,
+    summarize: Summarize = lambda x, y: (x, y),
+    working: Working = lambda *_: 0,
 ) -> tuple[Sample, np.ndarray]:
     """At most `size` rows, from one pass, and their priorities.
 
     Every process gets the same rows. Memory follows the rows that came.
     """
-    memory = free_bytes(stream, on_host=True)
-    kept, seen = _local(stream, summarize, size, memory)
+    check = functools.partial(_check_memory, working, free_bytes(stream, on_host=True))
+    kept, seen = _local(stream, summarize, size, check)
     if stream.distributed:
         seen = stream.merge_processes(np.add, seen)
-        _check_memory(kept, min(size, int(seen.sum())), memory)
+        check(kept, min(size, int(seen.sum())))
         # Processes can exchange only arrays of one shape.
         most = int(stream.merge_processes(np.maximum, np.int32(len(kept.labels))))
         kept = stream.merge_processes(

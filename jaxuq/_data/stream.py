@@ -141,17 +141,15 @@ class Stream:
             unbroken = chosen[-1] - chosen[0] < len(chosen)  # A slice copies nothing.
             given = shard[slice(chosen[0], chosen[-1] + 1) if unbroken else chosen]
             rows = jax.tree.map(checks.as_float32, given)
+            labels = None if real.labels is None else real.labels[part]
             if self._rows is None:
                 masks = self.output != REGRESSION
                 checks.check_finite(rows, real.numbering[part], masks=masks)
                 if self._audit:
-                    self._audit.update(given)
+                    self._audit.update(given, labels)
             rows = Activations(rows.layers, self.output.canonical(rows.logits))
-            labels = (
-                np.zeros(len(chosen), np.int32)
-                if real.labels is None
-                else real.labels[part]
-            )
+            if labels is None:
+                labels = np.zeros(len(chosen), np.int32)
             yield Rows(rows, labels, seen + np.arange(part.start, part.stop), device)
 
     def blank(self) -> Rows:

@@ -11,7 +11,7 @@ from jaxuq._core.groups import Groups, ids
 from jaxuq._core.outputs import REGRESSION
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._data import fingerprints
+from jaxuq._data import audit, fingerprints
 from jaxuq._detector import freshness, intervals, path, thresholds, tuning
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.path import Rows
@@ -95,6 +95,10 @@ def calibrate(
     if len(real.flat) < len(rows.logits):  # Rows with no padding stay on their devices.
         rows = jax.tree.map(lambda x: to_host(x)[real.flat], rows)
     are_probabilities, hashes = _check_rows(detector, rows, real.numbering)
+    if real.labels is not None and method.output == outputs.CLASSES:
+        audit.check_label_order(
+            real.labels, method.output.predict(to_host(rows.logits))
+        )
     detector = dataclasses.replace(detector, _calibration=None)
     classes = method.output.width(detector._signature.classes) if per_class else 1
     known, cells = _cells(rows, groups, classes)

@@ -134,7 +134,9 @@ class Method(abc.ABC):
         """The state for the training rows. Each iteration of `stream` is one pass."""
         if self.writes("fit"):
             rows = getattr(self, "rows", reservoir.ROWS)
-            sample, _ = reservoir.draw(stream, rows, self.summarize)
+            sample, _ = reservoir.draw(
+                stream, rows, self.summarize, self._working_values
+            )
             return self.fit(sample)
         if any(map(self.writes, ("init", "update", "merge", "finalize"))):
             return self.finalize(accumulation.accumulate(self, stream))
@@ -176,6 +178,10 @@ class Method(abc.ABC):
     def writes(self, name: str) -> bool:
         """Whether this method's class overrides the function `name`."""
         return getattr(type(self), name) is not getattr(Method, name)
+
+    def _working_values(self, rows: int, layers: int, classes: int) -> int:
+        """How many floats `fit` holds beyond copies of the sample and of one layer."""
+        return 0
 
     def _missing(self, name: str) -> InputError:
         return InputError(

@@ -1,5 +1,7 @@
 """Memory follows the rows that came, within a container's limit."""
 
+import tracemalloc
+
 import chex
 import numpy as np
 import pytest
@@ -42,3 +44,16 @@ def test_a_containers_limit_counts(membership, folder, names, tmp_path, monkeypa
         jaxuq.fit(*blobs(3600), jaxuq.ViM())
     (group / "memory.stat").write_text(f"anon 5\n{cached} 500000000\n")
     assert jaxuq.fit(*blobs(3600), jaxuq.ViM()).layers  # The page cache can be freed.
+
+
+def test_the_check_counts_what_the_default_takes_for_many_classes(monkeypatch):
+    random, labels = np.random.default_rng(0), np.arange(3000) % 200
+    layers = {str(i): random.standard_normal((3000, 8), "f4") for i in range(6)}
+    rows = jaxuq.Activations(layers, 9 * np.eye(200, dtype="f4")[labels])
+    tracemalloc.start()
+    jaxuq.fit(rows, labels)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    monkeypatch.setattr("jaxuq._data.reservoir.free_bytes", lambda *_, **__: peak)
+    with pytest.raises(ValueError, match="Lower the method's `rows`"):
+        jaxuq.fit(rows, labels)

@@ -111,7 +111,7 @@ def _patches(
     """They are densest where the model is least sure, since errors are made there."""
     classes = logits.shape[1]
     own = labels[:, None] == np.arange(classes)
-    margins = logits[own] - np.where(own, -np.inf, logits).max(1)
+    margins = logits[own] - np.max(logits, 1, where=~own, initial=-np.inf)
     rows_allow = np.bincount(labels).max() // local_pca.FEWEST_ROWS
     most = max(min(most, _ALL_PATCHES // classes, rows_allow), 1)
     axes = np.clip(

@@ -148,12 +148,17 @@ class LatentDistances(ByClass):
         settings.check_count(self, "rows")
         settings.check_count(self, "patches")
 
+    def _working_values(self, rows: int, layers: int, classes: int) -> int:
+        distances = min(rows * classes * (3 + layers), 2 * _VALIDATION_DISTANCES)
+        return 2 * rows * classes + 5 * distances
+
     def fit(self, sample: Sample) -> State:
         counts = self._correct_counts(sample, self.rows)
         layers, output = sample.activations.layers, sample.activations.logits
         softmax = np.array([outputs.are_probabilities(output)])
-        rows = Activations(layers, stacking.logits_of(output, softmax))
-        sample = sample._replace(activations=rows)
+        if softmax:
+            rows = Activations(layers, stacking.logits_of(output, softmax))
+            sample = sample._replace(activations=rows)
         fitted, aside, distances = _validated(sample, self.patches)
         labels, right = aside.labels, aside.correct
         weights = aside.weights / aside.weights.mean()
