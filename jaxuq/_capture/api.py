@@ -44,7 +44,8 @@ def capture(
         and a boolean mask `[n, positions]`. None keeps the positions, for a model with
         logits at each.
       mask: Maps the call's arguments to `[n, positions]`, true for real tokens and
-        false for padding, or to a list of masks for layers of different lengths.
+        false for padding, or to a list of masks for layers of different lengths. By
+        default, a Keras model's own masks are used.
       call: Maps `(model, *args, **kwargs)` to the logits, if a plain call does not.
         Use it to pass a flag, to pick among outputs, or to call another method:
         `lambda model, x: model(x, train=False)`. For an embedding model, which has no

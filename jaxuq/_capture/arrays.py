@@ -5,21 +5,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxuq._core.types import PyTree
+from jaxuq._core.types import PyTree, is_tensor, native
 
 
 def is_array(leaf: Any) -> bool:
     """Whether `leaf` is an array, or stands for one."""
-    return isinstance(leaf, jax.Array | jax.Ref | np.ndarray | jax.ShapeDtypeStruct)
+    kinds = jax.Array | jax.Ref | np.ndarray | jax.ShapeDtypeStruct
+    return isinstance(leaf, kinds) or is_tensor(leaf)
 
 
 def plain(x: Any) -> Any:
-    """A mutable reference's present value, or an array in this machine's byte order."""
-    if isinstance(x, jax.Ref):
-        return x[...]
-    if isinstance(x, np.ndarray) and not x.dtype.isnative:
-        return x.astype(x.dtype.newbyteorder("="))
-    return x
+    """A mutable reference's present value, or an array as JAX reads it."""
+    return x[...] if isinstance(x, jax.Ref) else native(x)
 
 
 class Skeleton(NamedTuple):

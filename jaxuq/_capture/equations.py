@@ -31,13 +31,23 @@ def body(equation: core.JaxprEqn) -> tuple[core.Jaxpr, Sequence[Any]]:
     return closed.jaxpr, closed.consts
 
 
-def nested(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    """The equation, and all those inside it."""
+def nested(
+    equation: core.JaxprEqn, used: Sequence[bool] = ()
+) -> Iterator[core.JaxprEqn]:
+    """The equation and those inside it, or just those that its `used` results need."""
     yield equation
-    inline = inlined(equation)
+    inline, name = inlined(equation), equation.primitive.name
+    carried = (
+        count_carried(equation) if name == "scan" else len(used) * (name == "while")
+    )
     for jaxpr in inline[:1] if inline else core.jaxprs_in_params(equation.params):
-        for inner in jaxpr.eqns:
-            yield from nested(inner)
+        unused = {i for i, is_used in enumerate(used) if not is_used and i >= carried}
+        needed = {id(x) for i, x in enumerate(jaxpr.outvars) if i not in unused}
+        for inner in reversed(jaxpr.eqns):
+            wanted = [id(x) in needed for x in inner.outvars]
+            if any(wanted) or not used:
+                needed.update(map(id, inner.invars))
+                yield from nested(inner, wanted if used else ())
 
 
 def count_products(equation: core.JaxprEqn) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,10 +20,10 @@ from jaxuq._capture import (
     selection,
 )
 from jaxuq._capture.adapters.adapter import Adapter
-from jaxuq._capture.layers import Catalogue, catalogue
+from jaxuq._capture.layers import LOGITS_INPUT, Catalogue, catalogue
 from jaxuq._capture.products import Layer
 from jaxuq._capture.taps import tapping
-from jaxuq._core import padding
+from jaxuq._core import checks, padding
 from jaxuq._core.types import Activations, InputError, PyTree
 
 _STATIC = {"static": True}
@@ -33,11 +33,11 @@ class Options(NamedTuple):
     """What `guard` may change about a captured model.
 
     Attributes:
-      names: The layers to compute, in the place of those given to `capture`.
+      widths: The layers to compute, in the place of those given to `capture`.
       batch_size: The most rows in a chunk, if they are to be padded and chunked.
     """
 
-    names: tuple[str, ...] | None = None
+    widths: tuple[tuple[str, int], ...] | None = None
     batch_size: int | None = None
 
 
@@ -47,17 +47,20 @@ class Forward:
     """Maps a model's arguments to `Activations`. A pytree of the model's weights."""
 
     _weights: list[jax.Array]
-    _run: Callable[..., Activations] = dataclasses.field(metadata=_STATIC)
+    _run: Callable[..., Any] = dataclasses.field(metadata=_STATIC)
     _options: Options = dataclasses.field(metadata=_STATIC)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Activations:
         arguments, inputs = arrays.split((args, kwargs))
         run = functools.partial(self._run, self._options, arguments, self._weights)
-        return padding.call_in_chunks(run, self._options.batch_size, inputs)
+        found, masks = padding.call_in_chunks(run, self._options.batch_size, inputs)
+        for mask in masks:
+            checks.check_mask(mask)
+        return found
 
-    def _only(self, names: Iterable[str], batch_size: int | None) -> "Forward":
+    def _only(self, widths: Mapping[str, int], batch_size: int | None) -> "Forward":
         """The same function, but computing just these layers. For `guard`."""
-        options = Options(tuple(names), batch_size or self._options.batch_size)
+        options = Options(tuple(widths.items()), batch_size or self._options.batch_size)
         return dataclasses.replace(self, _options=options)
 
 
@@ -92,8 +95,7 @@ def trace(
     except jax.errors.TracerBoolConversionError as error:
         raise InputError(
             "The model branches on a traced value, as it does when a flag is an "
-            "argument of a jitted function. Fix the flag in "
-            "call=lambda model, x: model(x, train=False)."
+            f"argument of a jitted function. {adapter.advice}"
         ) from error
     except jax.errors.TracerArrayConversionError as error:
         raise InputError(
@@ -109,19 +111,24 @@ def run(
     arguments: arrays.Skeleton,
     weights: list[jax.Array],
     inputs: list[jax.Array],
-) -> Activations:
-    """One forward pass, to be compiled with its first three arguments static."""
+) -> tuple[Activations, list[jax.Array]]:
+    """One forward pass and the masks to check. The first three arguments are static."""
     adapter = settings.adapter
     traced = functools.partial(trace, adapter, weights, arguments)
     real = traced(inputs)
     # Layers are chosen on the probe, so that the batch size cannot sway the choice.
     rows = _batch(real, lambda probe: traced(probe).graph, inputs, settings, options)
-    known, masks = catalogue(rows.graph), _masks(settings, arguments, inputs, rows)
+    # A pool of the user's own may change the widths.
+    widths = dict(options.widths or ()) if settings.pool in pooling.PLAIN else {}
+    known, found = (
+        catalogue(x, widths.get(LOGITS_INPUT)) for x in (rows.graph, real.graph)
+    )
+    masks = _masks(settings, arguments, inputs, rows)
 
     def layout_of(name: str) -> layout.Layout:
-        return layout.of(name, known[name], rows, adapter.channels)
+        return layout.of(name, known[name], rows, adapter.channels, widths.get(name))
 
-    patterns = settings.patterns if options.names is None else options.names
+    patterns = settings.patterns if options.widths is None else (*dict(options.widths),)
     matches = {
         pattern: selection.matching(known, pattern) for pattern in patterns or ()
     }
@@ -141,11 +148,15 @@ def run(
     else:
         chosen = _default(known, rows, layout_of, masks) if named is None else named
         mask = None
-        if options.names is None:
+        if options.widths is None:
             pooling.check_masks({k: layout_of(k).shape for k in chosen}, masks)
-    batch.check(rows, [*rows.graph.outputs, *(known[name].value for name in chosen)])
+    values = [*rows.graph.outputs, *(known[name].value for name in chosen)]
+    batch.check(rows, values, adapter.advice)
+    own = {} if masks else _own_masks(real, weights + inputs, found, chosen, layout_of)
+    if settings.pool is None and own:
+        mask = own[max(own, key=lambda name: known[name].value.depth or 0)]
 
-    def request(name: str, found: Catalogue) -> evaluation.Request:
+    def request(name: str) -> evaluation.Request:
         layer, form = found.get(name), layout_of(name)
         if layer is None or not rows.matches(
             known[name].value.shape, layer.value.shape
@@ -158,17 +169,40 @@ def run(
         def read(x: jax.Array) -> jax.Array:
             if settings.pool is None:
                 return form.apply(x).astype(jnp.float32)
-            return pooling.pool_layer(name, form.apply(x), settings.pool, masks)
+            fitting = [own[name]] if name in own else masks
+            return pooling.pool_layer(name, form.apply(x), settings.pool, fitting)
 
         return evaluation.Request(layer.value, read)
 
-    found = catalogue(real.graph)
-    requests = {name: request(name, found) for name in chosen}
-    batch.warn_if_unchecked(rows)
+    requests = {name: request(name) for name in chosen}
+    batch.warn_if_in_doubt(rows, values)
     results, layers = evaluation.evaluate(real.program, weights + inputs, requests)
-    if output is None:
-        return Activations(layers, None, mask)
-    return Activations(layers, output.apply(jnp.asarray(results[0], jnp.float32)), mask)
+    logits = output and output.apply(jnp.asarray(results[0], jnp.float32))
+    return Activations(layers, logits, mask), [x for x in masks if x.dtype != bool]
+
+
+def _own_masks(
+    real: Trace,
+    arguments: list[jax.Array],
+    found: Catalogue,
+    chosen: list[str],
+    layout_of: Callable[[str], layout.Layout],
+) -> dict[str, jax.Array]:
+    """The masks that the model has for these layers, each laid out as its layer is."""
+
+    def spread(name: str, mask: jax.Array) -> jax.Array:
+        whole = jax.lax.broadcast_in_dim(
+            mask, found[name].value.shape, range(mask.ndim)
+        )
+        return layout_of(name).apply(whole)[..., 0].astype(bool)
+
+    requests = {}
+    for name in filter(found.get, chosen):
+        shape, mask = found[name].value.shape, found[name].value.mask
+        if mask and pooling.fits(mask.shape, shape):
+            requests[name] = evaluation.Request(mask, functools.partial(spread, name))
+    # The compiler keeps of this pass only what the masks need.
+    return evaluation.evaluate(real.program, arguments, requests)[1] if requests else {}
 
 
 def _batch(
@@ -192,7 +226,7 @@ def _batch(
     is_pooled = settings.pool is not None and real.output is not None
     if is_pooled and real.output.ndim > 2:
         raise not_logits
-    rows = batch.find(retrace, inputs, real.graph)
+    rows = batch.find(retrace, inputs, real.graph, settings.adapter.advice)
     rank = len(rows.graph.outputs[0].shape)
     if rank == 0 or (is_pooled and rank > 2):
         raise not_logits

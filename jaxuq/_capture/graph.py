@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxuq._capture import equations
-from jaxuq._capture.taps import INPUT, Site, tap_p
+from jaxuq._capture import channels, equations
+from jaxuq._capture.taps import INPUT, MASK, Site, tap_p
 
-LAST, UNKNOWN = -1, -2  # Below any axis, so that `max` prefers a convolution's.
 _MOST_TIED_STEPS = 256  # A longer loop over the same weights is a solver, not a stack.
 _SLICES = (primitives.dynamic_slice_p, primitives.gather_p)
 
@@ -44,7 +43,9 @@ class Value:
       depth: The matrix products and convolutions on the longest way to it from the
         model's inputs, or `None` if it does not depend on them.
       outer_depth: The same, with a whole stack counted as one product.
-      channel_axis: Where the last convolution's channels are now, if that is known.
+      channel_axis: Where the channels that the last product wrote are now.
+      convolved: Whether it depends on a convolution.
+      mask: The model's own mask of real positions, from it or the values before it.
       weight: For a value that does not depend on the inputs, the path of the weight
         that it is made from, if any. A constant's is empty.
       source: The node that computes it.
@@ -54,7 +55,9 @@ class Value:
     place: Place
     depth: int | None = None
     outer_depth: int | None = None
-    channel_axis: int = UNKNOWN
+    channel_axis: int = channels.UNKNOWN
+    convolved: bool = False
+    mask: "Value | None" = None
     weight: str | None = None
     source: "Node | None" = None
 
@@ -188,6 +191,10 @@ def _call(graph: Graph, site: Site, place: Place, operands: Sequence[Value]) -> 
     pairs = zip(site.suffixes, operands, strict=True)
     outputs = {suffix: value for suffix, value in pairs if value.is_data}
     first = outputs.pop(INPUT, None)
+    for suffix in [x for x in outputs if x.endswith(MASK)]:
+        mask = outputs.pop(suffix)
+        if masked := outputs.get(suffix.removesuffix(MASK)):
+            masked.mask = mask
     if len(outputs) == 1:
         outputs = {"": outputs.popitem()[1]}
     return Call(site, place, first, outputs, len(graph.nodes))
@@ -224,16 +231,30 @@ def _result(
     variable: Any, place: Place, operands: Sequence[Value], multiplies: bool = False
 ) -> Value:
     if data := [x for x in operands if x.is_data]:
-        return Value(
+        result = Value(
             variable,
             place,
             depth=max(x.depth or 0 for x in data) + multiplies,
             outer_depth=max(x.outer_depth or 0 for x in data) + multiplies,
-            channel_axis=max(x.channel_axis for x in data),
+            convolved=any(x.convolved for x in data),
         )
+        if len(result.shape) > 2:
+            result.mask = next((x.mask for x in data if x.mask), None)
+        result.channel_axis = _stream(result, data).channel_axis
+        return result
     weights = [x for x in operands if x.weight is not None]
     main = max(weights, key=lambda x: (bool(x.weight), len(x.shape)), default=None)
     return Value(variable, place, weight=None if main is None else main.weight)
+
+
+def _stream(result: Value, data: list[Value]) -> Value:
+    """The operand whose channels `result` keeps: in a residual sum, the stream."""
+
+    def rank(x: Value) -> tuple[bool, bool, bool, int]:
+        is_whole = x.shape == result.shape
+        return not x.is_a(jnp.floating), not is_whole, not x.convolved, x.depth or 0
+
+    return min(data, key=rank)
 
 
 def _append(
@@ -253,21 +274,20 @@ def _add(
     results = [_result(v, place, operands, products > 0) for v in equation.outvars]
     node = _append(graph, equation.primitive.name, operands, results)
     node.equation, node.products = equation, products
-    for result in results:
-        if result.is_data:
-            result.channel_axis = _channel_axis(equation, result.channel_axis)
+    data = [x for x in operands if x.is_data]
+    for result in results if data else ():
+        stream = _stream(result, data)
+        result.convolved |= equation.primitive is primitives.conv_general_dilated_p
+        if equation.primitive is primitives.dot_general_p:
+            side = operands.index(stream) if len(data) == 1 else None
+            result.channel_axis = channels.multiplied(
+                equation, side, stream.channel_axis
+            )
+        else:
+            result.channel_axis = channels.moved(
+                equation, stream.channel_axis, stream.shape
+            )
     return results
-
-
-def _channel_axis(equation: core.JaxprEqn, axis: int) -> int:
-    if equation.primitive is primitives.conv_general_dilated_p:
-        return equation.params["dimension_numbers"].out_spec[1]
-    if equation.primitive is primitives.dot_general_p:
-        return LAST
-    if equation.primitive is primitives.transpose_p:
-        order = equation.params["permutation"]
-        return order.index(axis) if axis in order else axis
-    return axis
 
 
 def _step(

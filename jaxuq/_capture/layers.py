@@ -46,7 +46,7 @@ class Catalogue:
         return layer
 
 
-def catalogue(graph: Graph) -> Catalogue:
+def catalogue(graph: Graph, head_width: int | None = None) -> Catalogue:
     """Names the layers of modules and taps, and finds others where those are few."""
     unnamed = list(_unnamed_steps(graph))
     found = list(_between(graph, [*graph.calls, *unnamed]))
@@ -75,7 +75,8 @@ def catalogue(graph: Graph) -> Catalogue:
         if read is not None and read.value.is_a(jnp.floating):
             inputs[name + INPUT] = read
     named = dict(zip(names[:first], calls, strict=False))
-    return Catalogue(graph, named, names[first:], outputs, inputs, products.head(graph))
+    head = products.head(graph, head_width)
+    return Catalogue(graph, named, names[first:], outputs, inputs, head)
 
 
 def _unnamed_steps(graph: Graph) -> Iterator[Call]:

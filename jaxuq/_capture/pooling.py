@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxuq._capture import arrays
+from jaxuq._core.checks import check_mask
 from jaxuq._core.types import Array, InputError
 
 Shape = tuple[int, ...]
@@ -32,6 +33,7 @@ def _last(x: jax.Array, real: jax.Array) -> jax.Array:
 
 
 _POOLS: dict[str, Pool] = {"mean": _mean, "max": _max, "first": _first, "last": _last}
+PLAIN = (None, *_POOLS.values())
 
 
 def resolve(pool: str | Pool) -> Pool:
@@ -66,13 +68,14 @@ def pool(x: Array, mask: Array | None = None, *, how: str | Pool = "mean") -> ja
         raise InputError(f"`x` has shape {x.shape}, but must be [n, ..., width].")
     masks = [] if mask is None else [jnp.asarray(arrays.plain(mask))]
     check_masks({"x": x.shape}, masks)
+    check_mask(next(iter(masks), None))
     return pool_layer("x", x, function, masks)
 
 
 def check_masks(shapes: Mapping[str, Shape], masks: Sequence[jax.Array]) -> None:
     """Refuses a mask that would have no effect on layers of these shapes."""
     for mask in masks:
-        if not any(_fits(mask, shape) for shape in shapes.values()):
+        if not any(fits(mask.shape, shape) for shape in shapes.values()):
             raise InputError(
                 f"The mask has shape {mask.shape}, which fits none of the layers "
                 f"{shapes}. It must be [n, positions] for a layer [n, positions, "
@@ -82,18 +85,21 @@ def check_masks(shapes: Mapping[str, Shape], masks: Sequence[jax.Array]) -> None
 
 def is_covered(shape: Shape, masks: Sequence[jax.Array]) -> bool:
     """Whether a layer of this shape has the mask that it needs, if it needs one."""
-    return len(shape) == 2 or not masks or any(_fits(mask, shape) for mask in masks)
+    return (
+        len(shape) == 2 or not masks or any(fits(mask.shape, shape) for mask in masks)
+    )
 
 
-def _fits(mask: jax.Array, shape: Shape) -> bool:
-    return 1 < mask.ndim < len(shape) and mask.shape == shape[: mask.ndim]
+def fits(mask: Shape, shape: Shape) -> bool:
+    """Whether a mask of one shape covers positions of a layer of the other."""
+    return 1 < len(mask) < len(shape) and mask == shape[: len(mask)]
 
 
 def real_positions(name: str, shape: Shape, masks: Sequence[jax.Array]) -> jax.Array:
     """Which positions of a layer of this shape are not padding."""
     if not masks:
         return jnp.ones(shape[:-1], bool)
-    fitting = [mask for mask in masks if _fits(mask, shape)]
+    fitting = [mask for mask in masks if fits(mask.shape, shape)]
     if not fitting:
         raise InputError(
             f"Layer {name!r} has shape {shape}, which no mask of "

@@ -144,8 +144,11 @@ class Head(NamedTuple):
     depth: int
 
 
-def head(graph: Graph) -> Head:
-    """Finds the classifier: the last product, unless that belongs to a block."""
+def head(graph: Graph, width: int | None = None) -> Head:
+    """Finds the classifier: the last product, unless that belongs to a block.
+
+    A head of two factors is read whole, unless a saved detector has its inner `width`.
+    """
     if not graph.has_logits:
         return Head(None, graph.depth + 1)
     multiplying = [n for n in graph.live if n.products and n.results[0].is_data]
@@ -168,6 +171,10 @@ def head(graph: Graph) -> Head:
     product = max(reversed(weighted), key=lambda p: p.output.value.depth or 0)
     layer, between = settled(graph, product)
     if _gives_logits(graph, product, layer, between):
+        if width != _width(product.input):
+            product = next(
+                (p for p in weighted if _is_factor(graph, p, product)), product
+            )
         return Head(product.input, product.output.value.depth or 0)
     return Head(layer, graph.depth + 1)
 
@@ -176,14 +183,39 @@ def _width(layer: Layer) -> int:
     return math.prod(layer.value.shape[axis] for axis in layer.features or ())
 
 
+def _is_affine(nodes: list[Node]) -> bool:
+    return all(
+        node.name in _AFFINE and sum(bool(x.depth) for x in node.operands) == 1
+        for node in nodes
+    )
+
+
+def _is_factor(graph: Graph, first: Product, last: Product) -> bool:
+    """Whether `first` only narrows the features inside a head, as in LoRA."""
+    outer, inner, rank = first.input.value, last.input.value, _width(last.input)
+    if first.output.value.depth != inner.depth or rank >= _width(first.input):
+        return False
+    layer, between = settled(graph, first)
+    if layer.value is not inner:
+        return False
+    main = trunk(graph, [outer, inner])
+    if not _is_affine(between):  # An adapter beside the classifier.
+        return main == {outer} and bool(outer.depth)
+    modules = [x for x in graph.calls if x.input and not x.site.marked]
+    ends = {x.depth for call in modules for x in call.outputs.values()}
+    in_module = inner.depth not in ends and any(
+        call.input and call.input.depth == outer.depth and last.node.index < call.order
+        for call in modules
+    )
+    return in_module or inner not in main or rank < _width(last.output)
+
+
 def _gives_logits(
     graph: Graph, product: Product, layer: Layer, between: list[Node]
 ) -> bool:
     """Whether the last product is a classifier, and not the end of an encoder."""
     logits = graph.outputs[0]
-    for (
-        node
-    ) in graph.live:  # Such as the distances to prototypes, summed over features.
+    for node in graph.live:  # Such as distances to prototypes, summed over features.
         if node.index > product.node.index and node.name == "reduce_sum":
             terms = node.operands[0]
             over_last = tuple(node.params["axes"]) == (2,) and terms.channel_axis != 1
@@ -192,8 +224,4 @@ def _gives_logits(
     if layer.value.size == logits.size:
         return True
     # The result is pooled or sliced: it is either logits by position, or features.
-    is_affine = all(
-        node.name in _AFFINE and sum(bool(x.depth) for x in node.operands) == 1
-        for node in between
-    )
-    return is_affine or _width(layer) > _MOST_WIDENING * _width(product.input)
+    return _is_affine(between) or _width(layer) > _MOST_WIDENING * _width(product.input)

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxuq._capture.arrays import is_array
 from jaxuq._core.types import InputError, PyTree
 
-INPUT = ":input"
+INPUT, MASK = ":input", ":mask"
 
 # True while a capture traces. It is part of the key of JAX's tracing caches, so that a
 # jitted function has one program with taps and one without.
@@ -101,11 +101,14 @@ def tapped_call(
     method: Callable[..., PyTree],
     args: Sequence[Any],
     kwargs: dict[str, Any],
+    mask_of: Callable[[jax.Array], Any] = lambda x: None,
 ) -> PyTree:
-    """Calls `method`, marking its first array argument and its float outputs."""
+    """Calls `method`, marking its first array, its float outputs and their masks."""
     first = next(filter(is_array, jax.tree.leaves([*args, *kwargs.values()])), None)
     output = method(*args, **kwargs)
     operands = ({} if first is None else {INPUT: first}) | _floats(output)
+    masks = {name + MASK: mask_of(x) for name, x in _floats(output).items()}
+    operands |= {name: mask for name, mask in masks.items() if is_array(mask)}
     site = Site(path, tuple(operands), identity=output is first)
     tap_p.bind(*operands.values(), site=site)
     return output

@@ -3,6 +3,7 @@
 import importlib
 import os
 
+import jax
 import numpy as np
 import pytest
 from networks import (
@@ -62,7 +63,7 @@ def test_the_model_is_neither_changed_nor_followed(model):
 
 
 def test_training_mode_is_refused(model):
-    with pytest.raises(InputError, match="training mode"):
+    with pytest.raises(InputError, match=r"training mode.*training=False"):
         jaxuq.capture(model)(X, training=True)
 
 
@@ -104,3 +105,59 @@ def test_bad_input_names_the_fix(model):
     for arguments in [(model, model.weights), (keras.Sequential([dense(3, "head")]),)]:
         with pytest.raises(InputError, match="model alone, once it is built"):
             jaxuq.capture(*arguments)
+
+
+def padded(length):
+    return np.pad([[1, 2, 0], [3, 0, 0], [4, 5, 6]], ((0, 0), (0, length - 3)))
+
+
+def sentences(*after):
+    words = keras.layers.Embedding(9, 4, mask_zero=True, name="words")
+    hidden = [dense(4, f"dense{i}", "relu") for i in range(3)]
+    inputs = keras.Input((None,), dtype="int32")
+    return seeded(keras.Sequential([inputs, words, *hidden, *after, dense(3, "head")]))
+
+
+@pytest.mark.parametrize("how", ["mean", "last"])
+def test_the_models_own_mask_is_used(how):
+    model = sentences(keras.layers.GlobalAveragePooling1D())
+    forward = jaxuq.capture(model, layers=["*", "dense1:input"], pool=how)
+    short, long = forward(padded(4)), forward(padded(12))
+    jax.tree.map(close, short, long)
+    table = model.get_layer("words").get_weights()[0]
+    close(long.layers["words"][0], table[1:3].mean(0) if how == "mean" else table[2])
+
+
+def test_a_given_mask_replaces_the_models_own():
+    model, tokens = sentences(keras.layers.GlobalAveragePooling1D()), padded(4)
+    rows = jaxuq.capture(model, layers="words", mask=lambda x: x >= 0)(tokens)
+    close(rows.layers["words"], model.layers[0].get_weights()[0][tokens].mean(1))
+
+
+def test_a_tagger_of_masked_measurements_marks_its_padding():
+    recurrent = keras.layers.GRU(4, return_sequences=True, name="gru")
+    layers = [keras.Input((4, 2)), keras.layers.Masking(), recurrent, dense(3, "head")]
+    x = normal(3, 4, 2) * (padded(4) != 0)[..., None]
+    rows = jaxuq.capture(seeded(keras.Sequential(layers)), pool=None)(x)
+    np.testing.assert_array_equal(rows.mask, padded(4) != 0)
+
+
+def test_each_of_two_texts_has_its_own_mask():
+    texts = [keras.Input((4,), dtype="int32") for _ in range(2)]
+    words = keras.layers.Embedding(9, 4, mask_zero=True, name="words")
+    pooled = [keras.layers.GlobalAveragePooling1D()(words(x)) for x in texts]
+    model = seeded(keras.Model(texts, dense(3, "head")(keras.ops.hstack(pooled))))
+    layers = jaxuq.capture(model, layers=["words*", "logits:input"])(
+        [padded(4), padded(4)[::-1]]
+    ).layers
+    both = np.stack([layers["words#0"], layers["words#1"]], 1)  # In Keras's order.
+    close(np.sort(both, 1), np.sort(layers["logits:input"].reshape(3, 2, 4), 1))
+
+
+@pytest.mark.parametrize("name", ["RandomFlip", "RandomTranslation"])
+def test_augmentation_is_off_as_in_predict(name):
+    augment = getattr(keras.layers, name)(*(() if name == "RandomFlip" else (0.5, 0.5)))
+    layers = [augment, keras.layers.Flatten(), dense(4, "hidden"), dense(3, "head")]
+    model = seeded(keras.Sequential([keras.Input((4, 4, 1)), *layers]))
+    x = normal(5, 4, 4, 1)
+    close(jaxuq.capture(model)(x).logits, model.predict(x, verbose=0))

@@ -30,7 +30,14 @@ def _framework(model: Any) -> str | None:
 
 def _check_function(model: Any) -> None:
     """Refuses what is no function, or hides a model that is better passed itself."""
-    kind = type(model).__name__
+    kind, owner = type(model).__name__, getattr(model, "__self__", model)
+    if hasattr(owner, "state_dict") and hasattr(owner, "forward"):
+        raise InputError(
+            "capture reads JAX models, and this is a PyTorch module. Run it yourself "
+            "in eval mode, take its layers from forward hooks or "
+            "output_hidden_states=True, and pass the tensors as they are: "
+            "jaxuq.Activations({'last': jaxuq.pool(hidden, mask)}, logits)."
+        )
     if inspect.ismethod(model) and model.__name__ != "apply":
         if _framework(model.__self__):
             raise InputError(

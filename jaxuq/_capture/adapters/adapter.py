@@ -1,5 +1,6 @@
 """What capture needs from each framework."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,9 @@ from jaxuq._core.types import InputError, PyTree
 Channels = Literal["last", "traced", "first"]
 Run = Callable[[list[Any], tuple[Any, ...], dict[str, Any]], PyTree]
 
+_FLAGS = dict.fromkeys(["train", "training", "is_training"], False)
+_FLAGS |= dict.fromkeys(["deterministic", "use_running_average", "inference"], True)
+
 
 class Adapter(NamedTuple):
     """A model as a pure function and its weights.
@@ -20,6 +24,7 @@ class Adapter(NamedTuple):
         inference mode, with every submodule tapped.
       weights: The model's arrays.
       paths: The name of each.
+      advice: How to call it for inference.
       channels: Where the framework keeps a map's channels.
       former: A `run` whose layers have the names that the first release gave them, if
         those can differ.
@@ -28,8 +33,19 @@ class Adapter(NamedTuple):
     run: Run
     weights: list[Any]
     paths: list[str]
+    advice: str
     channels: Channels = "last"
     former: Run | None = None
+
+
+def advice(model: Any, usual: str = "train") -> str:
+    """How to pass the flag that `model` takes, or else its framework's `usual` one."""
+    with contextlib.suppress(TypeError, ValueError):  # It may have no signature.
+        usual = min(_FLAGS.keys() & inspect.signature(model).parameters, default=usual)
+    return (
+        "Pass its flag for inference, such as "
+        f"call=lambda model, x: model(x, {usual}={_FLAGS[usual]})."
+    )
 
 
 def call_model(model: Any, /, *args: Any, **kwargs: Any) -> PyTree:
@@ -44,7 +60,6 @@ def call_model(model: Any, /, *args: Any, **kwargs: Any) -> PyTree:
         inspect.signature(type(model).__call__).bind(model, *args, **kwargs)
     except TypeError as error:
         raise InputError(
-            f"{name} cannot be called with these arguments ({error}). Say how to call "
-            "it for inference, such as call=lambda model, x: model(x, train=False)."
+            f"{name} cannot be called with these arguments ({error}). {advice(model)}"
         ) from error
     return model(*args, **kwargs)

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 
 from jaxuq._capture import arrays, taps
-from jaxuq._capture.adapters.adapter import Adapter
+from jaxuq._capture.adapters.adapter import Adapter, advice
 from jaxuq._core.types import InputError, PyTree
 
 _SIGNS_OF_TRAINING = ("unbound axis name", "requires a key")
@@ -75,9 +75,8 @@ def adapt(model: eqx.Module, state: Any, call: Callable[..., Any]) -> Adapter:
                 raise
             raise InputError(
                 f"{type(model).__name__} is in training mode: it draws random numbers "
-                "or averages over the batch. Pass its flag for inference, such as "
-                "call=lambda model, x: model(x, train=False)."
+                f"or averages over the batch. {advice(model, 'inference')}"
             ) from error
 
     paths = arrays.paths(model) + arrays.paths(state)
-    return Adapter(run, weights, paths, channels="first")
+    return Adapter(run, weights, paths, advice(model, "inference"), channels="first")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxuq._capture import arrays
-from jaxuq._capture.adapters.adapter import Adapter
+from jaxuq._capture.adapters.adapter import Adapter, advice
 from jaxuq._core.types import PyTree
 
 
@@ -16,4 +16,4 @@ def adapt(apply: Callable[..., Any], params: Any, call: Callable[..., Any]) -> A
     def run(weights: list[Any], args: Any, kwargs: dict[str, Any]) -> PyTree:
         return call(functools.partial(apply, *skeleton.fill(weights)), *args, **kwargs)
 
-    return Adapter(run, weights, arrays.paths(params), channels="traced")
+    return Adapter(run, weights, arrays.paths(params), advice(apply), channels="traced")

@@ -8,7 +8,7 @@ import haiku as hk
 import jax
 
 from jaxuq._capture import arrays
-from jaxuq._capture.adapters.adapter import Adapter
+from jaxuq._capture.adapters.adapter import Adapter, advice
 from jaxuq._capture.taps import tapped_call
 from jaxuq._core.types import InputError, PyTree
 
@@ -45,4 +45,4 @@ def adapt(model: Any, variables: Any, call: Callable[..., Any]) -> Adapter:
             return call(apply, *args, **kwargs)
 
     paths = [path for part in parts for path in arrays.paths(part)]
-    return Adapter(run, weights, paths, channels="traced")
+    return Adapter(run, weights, paths, advice(None, "is_training"), channels="traced")

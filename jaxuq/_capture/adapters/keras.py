@@ -8,9 +8,10 @@ from typing import Any
 from unittest import mock
 
 import keras
+from keras.src.backend.common.masking import get_keras_mask
 
 from jaxuq._capture import taps
-from jaxuq._capture.adapters.adapter import Adapter
+from jaxuq._capture.adapters.adapter import Adapter, advice
 from jaxuq._core.types import InputError, PyTree
 
 _patching = threading.RLock()
@@ -19,17 +20,22 @@ _patching = threading.RLock()
 @contextlib.contextmanager
 def _tapped(model: keras.Layer) -> Iterator[None]:
     """Taps the layers that this thread calls. Keras has no hook for it."""
-    thread, path = threading.get_ident(), list[str]()
+    thread, stack = threading.get_ident(), list[keras.Layer]()
 
     def __call__(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
         method = functools.partial(original, layer)
-        if layer is model or threading.get_ident() != thread:
+        if threading.get_ident() != thread:
             return method(*args, **kwargs)
-        path.append(layer.name)
+        if not stack and not any(isinstance(x, bool) for x in args):
+            kwargs.setdefault("training", False)  # Augmentation's own default is True.
+        stack.append(layer)
         try:
-            return taps.tapped_call("/".join(path), method, args, kwargs)
+            if layer is model:
+                return method(*args, **kwargs)
+            path = "/".join(x.name for x in stack if x is not model)
+            return taps.tapped_call(path, method, args, kwargs, get_keras_mask)
         finally:
-            path.pop()
+            stack.pop()
 
     with _patching:
         original = keras.Layer.__call__
@@ -58,4 +64,5 @@ def adapt(model: keras.Layer, variables: Any, call: Callable[..., Any]) -> Adapt
         ):
             return call(model, *args, **kwargs)
 
-    return Adapter(run, [v.value for v in held], [v.path for v in held], "traced")
+    weights, paths = [v.value for v in held], [v.path for v in held]
+    return Adapter(run, weights, paths, advice(model, "training"), "traced")

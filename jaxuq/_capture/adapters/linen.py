@@ -9,7 +9,7 @@ from flax import errors
 from flax import linen as nn
 
 from jaxuq._capture import arrays
-from jaxuq._capture.adapters.adapter import Adapter
+from jaxuq._capture.adapters.adapter import Adapter, advice
 from jaxuq._capture.taps import tapped_call
 from jaxuq._core.types import InputError, PyTree
 
@@ -62,8 +62,7 @@ def adapt(model: nn.Module, variables: Any, call: Callable[..., Any]) -> Adapter
         except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
             raise InputError(
                 f"{type(model).__name__} is in training mode: it draws random numbers "
-                "or updates its statistics. Pass its flag for inference, such as "
-                "call=lambda model, x: model(x, train=False)."
+                f"or updates its statistics. {advice(model)}"
             ) from error
         except (
             errors.ScopeCollectionNotFound,
@@ -77,4 +76,4 @@ def adapt(model: nn.Module, variables: Any, call: Callable[..., Any]) -> Adapter
             ) from error
 
     former = functools.partial(run, own_paths=False)
-    return Adapter(run, weights, arrays.paths(variables), former=former)
+    return Adapter(run, weights, arrays.paths(variables), advice(model), former=former)

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from jaxuq._capture import arrays, taps
-from jaxuq._capture.adapters.adapter import Adapter
+from jaxuq._capture.adapters.adapter import Adapter, advice
 from jaxuq._core.types import InputError, PyTree
 
 
@@ -31,4 +31,4 @@ def adapt(model: nnx.Module, variables: Any, call: Callable[..., Any]) -> Adapte
         return call(copy, *args, **kwargs)
 
     paths = [path.removesuffix("/value") for path in arrays.paths(state)]
-    return Adapter(run, weights, paths)
+    return Adapter(run, weights, paths, advice(model))
