@@ -10,8 +10,9 @@ import numpy as np
 from absl import flags
 
 from jaxuq._cli import options
-from jaxuq._core import checks
+from jaxuq._core import checks, positions
 from jaxuq._core.types import InputError
+from jaxuq._data.source import Batch
 from jaxuq._detector.calibration import calibrate, check_goal
 from jaxuq._detector.fitting import default_method, fit_batches
 from jaxuq._detector.splitting import fit_and_calibrate
@@ -86,6 +87,8 @@ def _takes(name: str, setting: str) -> bool:
 
 def _method(values: flags.FlagValues, default: Method) -> Method:
     settings = _given(values, _SETTINGS)
+    if values.method is None and not settings:
+        return default
     if values.method is not None:
         names = options.choices("method", values.method, _NAMES)
     elif default.needs_labels and not all(
@@ -158,6 +161,19 @@ def _plan(values: flags.FlagValues, path: Path) -> tuple[Method, list[str], str]
     return method, list(first.activations.layers), "" if chosen else note
 
 
+def _batch(rows: saved.Saved, method: Method) -> Batch:
+    """A training file's rows, checked here so that a fault names the file."""
+    # Labels also balance the sample, for a method that can do without.
+    usable = rows.labels is not None and rows.activations.logits.shape[1]
+    labels = rows.known_labels(method.output) if method.needs_labels or usable else None
+    count, columns = rows.activations.logits.shape
+    real = positions.real((count,), columns, None, labels, method.output)
+    kept = rows.activations[real.flat] if len(real.flat) < count else rows.activations
+    with saved.errors_in(rows.path):
+        checks.check_finite(kept, real.numbering)
+    return rows.activations, labels
+
+
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
     held_out_path = expanded(values.held_out) if values.held_out else None
     out = options.output_file(values.out, [*paths, held_out_path])
@@ -166,21 +182,15 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
         _check_calibration(values, method, paths)
         held_out_path = paths[0] if values.split else held_out_path
         held_out = saved.read(held_out_path, layers) if held_out_path else None
+        names: dict[Path, np.ndarray] = {}
+        held_out = held_out.in_order_of(names) if held_out else None
         needed = values.max_error is not None or (values.split and method.needs_labels)
         labels = _held_out_labels(held_out, method, needed) if held_out else None
 
-        def batches() -> Iterator[Any]:
+        def batches() -> Iterator[Batch]:
             for count, path in enumerate(paths, 1):
                 stage(f"fitting: file {count} of {len(paths)}")
-                rows = saved.read(path, layers)
-                with saved.errors_in(path):
-                    checks.check_finite(rows.activations)
-                # Labels also balance the sample, for a method that can do without.
-                usable = rows.labels is not None and rows.activations.logits.shape[1]
-                if method.needs_labels or usable:
-                    yield rows.activations, rows.known_labels(method.output)
-                else:
-                    yield rows.activations, None
+                yield _batch(saved.read(path, layers).in_order_of(names), method)
             stage("fitting")
 
         if held_out is None:

@@ -33,6 +33,7 @@ _STUDIES = {
 }
 COMMANDS = _PRODUCT | _STUDIES
 _HELP = {"-h", "--help"}
+_CACHE_BYTES = 2**27
 
 
 def _usage() -> str:
@@ -78,7 +79,7 @@ def _run(name: str, argv: Sequence[str]) -> None:
 
 
 def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has given it a place."""
+    """Turns on JAX's persistent cache and trims it, unless the user has placed it."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxuq"
@@ -87,6 +88,11 @@ def _keep_compiled_programs() -> None:
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            # JAX's own limit needs another package, and fails on entries without it.
+            room, files = _CACHE_BYTES, folder.glob("*-cache")
+            for path in sorted(files, key=os.path.getatime, reverse=True):
+                if (room := room - path.stat().st_size) < 0:
+                    path.unlink()
 
 
 def _in_flags(message: object) -> str:

@@ -16,7 +16,7 @@ from absl import flags
 
 from jaxuq._core.types import InputError
 from jaxuq._io import saved
-from jaxuq._io.files import expanded, is_stdout
+from jaxuq._io.files import expanded, file_path, is_stdout
 from jaxuq._methods import LatentGaussian
 
 
@@ -76,9 +76,7 @@ def class_names(text: str | None) -> np.ndarray | None:
 
 def output_file(name: str, inputs: Sequence[Path | None]) -> Path:
     """The file that `--out` names, unless writing it would destroy an input."""
-    out = expanded(name)
-    if out.is_dir():
-        raise InputError(f"--out={name} is a folder. Name a file in it.")
+    out = file_path(name)
     if out.exists() and any(p and p.exists() and out.samefile(p) for p in inputs):
         raise InputError(f"--out={name} is also an input. Choose another name.")
     return out

@@ -7,14 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from jaxuq._core.types import InputError
-
-
-def _native(x: np.ndarray) -> np.ndarray:
-    """In this machine's byte order. NumPy stores bfloat16 as two untyped bytes."""
-    if x.dtype == np.dtype("V2"):
-        return x.view(jnp.bfloat16)
-    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+from jaxuq._core.types import InputError, native
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -29,7 +22,8 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
             if isinstance(x, np.ndarray):
                 if x.dtype == np.dtype("V1"):
                     raise ValueError(f"{name!r} has no type, as float8 has none here")
-                arrays[name] = _native(x)
+                is_bfloat16 = x.dtype == np.dtype("V2")  # NumPy stores it untyped.
+                arrays[name] = x.view(jnp.bfloat16) if is_bfloat16 else native(x)
     return arrays
 
 

@@ -10,10 +10,19 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxuq._core.types import InputError
+
 
 def expanded(path: str | os.PathLike[str]) -> Path:
     """With `~` as a shell reads it, which leaves a name such as `~draft` alone."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def file_path(name: str | os.PathLike[str]) -> Path:
+    """`expanded`, unless `name` is a folder or is spelt as one, as `results/` is."""
+    if os.path.basename(name) in ("", ".", "..") or expanded(name).is_dir():  # noqa: PTH119
+        raise InputError(f"{name} is a folder. Name a file in it.")
+    return expanded(name)
 
 
 def is_stdout(path: Path) -> bool:
@@ -61,7 +70,7 @@ def atomic(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Pa
     Where a rename would destroy something or is not allowed, the finished content is
     copied in: for a pipe, a device, a file with hard links, or a read-only folder.
     """
-    path = expanded(path)
+    path = file_path(path)
     try:
         old = path.stat()
     except FileNotFoundError:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuq._core import checks
+from jaxuq._core import checks, positions
 from jaxuq._core.outputs import CLASSES, REGRESSION, Output
 from jaxuq._core.types import Activations, InputError
 from jaxuq._io.arrays import find, read_arrays, require
@@ -24,7 +24,7 @@ class Saved(NamedTuple):
     groups: np.ndarray | None = None
 
     def known_labels(self, output: Output = CLASSES) -> np.ndarray:
-        """The labels, which the file must have, checked as `output` reads them."""
+        """The labels, which the file must have, checked. Those of -100 stay."""
         if self.labels is None:
             raise InputError(
                 f"{self.path} has no array named 'labels'. Save each row's true answer "
@@ -34,21 +34,40 @@ class Saved(NamedTuple):
         with errors_in(self.path):
             if labels.dtype.kind in "SU" and self.class_names is not None:
                 labels = _indices(_text(labels), self.class_names)
-            checked = output.labels(labels, *self.activations.logits.shape)
-        return labels if output == REGRESSION else checked  # Targets keep float64.
+            rows, columns = self.activations.logits.shape
+            real = positions.real((rows,), columns, None, labels, output)
+        if output == REGRESSION:  # Targets keep float64.
+            return labels
+        checked = np.full(rows, positions.IGNORED, np.int32)
+        checked[real.flat] = real.labels
+        return checked
+
+    def in_order_of(self, seen: dict[Path, np.ndarray]) -> "Saved":
+        """Refuses class names in another order than those `seen`, and adds to them."""
+        if self.class_names is None:
+            return self.named(next(iter(seen.values()), None))
+        for path, names in seen.items():
+            pairs = zip(self.class_names.flat, names.flat, strict=False)
+            for k, (own, other) in enumerate(pairs):
+                if own != other and own in names:
+                    raise InputError(
+                        f"Class {k} is '{own}' in {self.path} but '{other}' in {path}. "
+                        "Give both the class names in the order of the model's logits, "
+                        "and number the labels by that."
+                    )
+        seen[self.path] = self.class_names
+        return self
 
     def named(self, class_names: np.ndarray | None) -> "Saved":
         """With these names, if there are any, for the columns of its logits."""
         if class_names is None:
             return self
-        names, classes = (
-            _text(class_names),
-            CLASSES.width(self.activations.logits.shape[1]),
-        )
-        if classes and (names.shape != (classes,) or len(set(names)) < classes):
+        names = _text(class_names)
+        classes = CLASSES.width(self.activations.logits.shape[1])
+        if classes and names.shape != (classes,):
             raise InputError(
-                f"{self.path} has {classes} classes, but {len(set(names.flat))} "
-                "different class names. Give one for each, in the order of the logits."
+                f"{self.path} has {classes} classes, but class names of shape "
+                f"{names.shape}. Give one for each, in the order of the logits."
             )
         return self._replace(class_names=names)
 
@@ -63,8 +82,10 @@ def _text(x: np.ndarray) -> np.ndarray:
 def _indices(labels: np.ndarray, names: np.ndarray) -> np.ndarray:
     if unknown := np.setdiff1d(labels, names).tolist():
         raise InputError(f"The label {unknown[0]!r} is not among the class names.")
-    order = np.argsort(names)
-    return order[np.searchsorted(names, labels, sorter=order)]
+    unique, firsts, counts = np.unique(names, return_index=True, return_counts=True)
+    if shared := np.intersect1d(labels, unique[counts > 1]).tolist():
+        raise InputError(f"Several classes are named {shared[0]!r}. Label by index.")
+    return firsts[np.searchsorted(unique, labels)]
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from scipy import special
 
 from jaxuq import metrics
 from jaxuq._core import outputs
+from jaxuq._core.positions import IGNORED
 from jaxuq._core.types import Array, InputError
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.scoring import LOWEST
@@ -64,12 +65,15 @@ def _scored(detector: Detector, saved: Saved) -> pd.DataFrame:
 def split(detector: Detector, saved: Saved, novel: Saved | None) -> Groups:
     """Scores both files, and tells right answers from wrong where labels allow."""
     rows, output = _scored(detector, saved), detector.method.output
-    if saved.labels is not None and table.classifies(detector):
-        labels = table.class_names(saved)[saved.known_labels()]
-        rows.insert(rows.columns.get_loc("prediction"), "label", labels)
-        rows["right"] = rows["label"] == rows["prediction"]
-    elif saved.labels is not None and output == outputs.MARKED:
-        rows["right"] = saved.known_labels(output).astype(bool)
+    has_answers = table.classifies(detector) or output == outputs.MARKED
+    if saved.labels is not None and has_answers:
+        labels = saved.known_labels(output)
+        known, right = labels != IGNORED, labels == 1
+        if table.classifies(detector):
+            names = table.class_names(saved)[np.where(known, labels, 0)]
+            rows.insert(rows.columns.get_loc("prediction"), "label", names)
+            right = labels == outputs.CLASSES.predict(saved.activations.logits)
+        rows = rows.assign(right=right)[known] if known.any() else rows
     good, bad = {UNLABELLED: rows}, {}
     if "right" in rows:
         good, bad = {RIGHT: rows[rows["right"]]}, {WRONG: rows[~rows["right"]]}

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ import safetensors.numpy
 from support import DATA, blobs, curve
 
 import jaxuq
+from jaxuq._cli import main
 
 TRAIN, LABELS = blobs(3600)
 HELD_OUT, HELD_OUT_LABELS = blobs(seed=1)
@@ -275,8 +277,8 @@ def test_any_float_in_an_npz_gives_the_scores_of_its_values(command, folder, dty
         ("fit train.npz bare.npz", "bare.npz has no array named 'labels'"),
         ("fit real.npz", "--method=regression"),
         ("score guard layers.npz", "no array named 'logits'"),
-        ("score guard test.npz --class_names=a,b", "3 classes, but 2 different"),
-        ("score guard test.npz --class_names=a,b,a", "3 classes, but 2 different"),
+        ("score guard test.npz --class_names=a,b", "3 classes, but class names"),
+        ("score guard test.npz --out=results/", "results/ is a folder"),
         ("score guard test.npz --coverage=0.9999", "needs at least 9999"),
         ("score guard test.npz --coverage=90", "between 0 and 1"),
         ("fit nan.npz", "nan.npz: Layer 'a' holds NaN"),
@@ -520,3 +522,63 @@ def test_a_terminal_shows_progress_and_compiled_programs_are_kept(folder):
 
 def test_without_a_terminal_nothing_but_the_result_is_printed(command):
     assert command("score", "guard", "test.npz").err == ""
+
+
+NAMES = np.array(["owl", "cat", "dog"])
+
+
+@pytest.mark.parametrize("argument", ["--held_out=other.npz", "other.npz"])
+def test_class_names_in_another_order_name_both_files(refusal, argument):
+    write("train.npz", TRAIN, labels=LABELS, class_names=NAMES)
+    write("other.npz", TEST, labels=2 - TEST_LABELS, class_names=NAMES[::-1])
+    message = refusal("fit", "train.npz", argument)
+    assert all(x in message for x in ("train.npz", "other.npz", "'owl'", "'dog'"))
+
+
+def test_class_names_may_repeat_unless_labels_use_them(command, refusal):
+    names = np.array(["crane", "owl", "crane"])
+    write("test.npz", TEST, labels=2 - TEST_LABELS, class_names=names)
+    command("score", "guard", "test.npz")
+    predicted = TEST.logits.argmax(1)
+    assert pd.read_csv("scores.csv")["prediction"].tolist() == [*names[predicted]]
+    command("report", "guard", "test.npz")
+    wrong = (predicted != 2 - TEST_LABELS).sum()
+    assert f"of {wrong} wrong answers" in Path("report.html").read_text("utf-8")
+    write("test.npz", TEST, labels=names[TEST_LABELS], class_names=names)
+    assert "Several classes are named 'crane'" in refusal("report", "guard", "test.npz")
+
+
+def test_a_row_labelled_minus_100_is_ignored(command):
+    def partly(name, rows, labels):
+        known = np.arange(len(labels)) % 5 > 0
+        hidden = np.where(known[:, None], rows.layers["a"], np.nan)
+        write(name, rows, a=hidden, labels=np.where(known, labels, -100))
+        return rows[known], labels[known]
+
+    train, labels = partly("train.npz", TRAIN, LABELS)
+    held_out, held_labels = partly("held.npz", HELD_OUT, HELD_OUT_LABELS)
+    test, test_labels = partly("test.npz", TEST, TEST_LABELS)
+    command("fit", "train.npz", "--held_out=held.npz", "--out=guard")
+    expected = jaxuq.calibrate(jaxuq.fit(train, labels), held_out, labels=held_labels)
+    jax.tree.map(np.testing.assert_array_equal, jaxuq.load("guard"), expected)
+    command("report", "guard", "test.npz")
+    wrong = (test.logits.argmax(1) != test_labels).sum()
+    assert f"of {wrong} wrong answers" in Path("report.html").read_text("utf-8")
+
+
+def test_save_refuses_a_name_that_is_spelt_as_a_folder():
+    with pytest.raises(ValueError, match="results/ is a folder"):
+        jaxuq.save(DETECTOR, "results/")
+
+
+def test_the_cache_keeps_the_programs_last_used(folder, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    monkeypatch.setattr(main, "_CACHE_BYTES", 250)
+    config = mock.Mock(values={"jax_compilation_cache_dir": None})
+    monkeypatch.setattr(main, "jax", mock.Mock(config=config))
+    (folder / "jaxuq").mkdir()
+    for name, used in {"a": 4, "b": 1, "c": 3, "d": 2}.items():
+        (path := folder / "jaxuq" / f"{name}-cache").write_bytes(bytes(100))
+        os.utime(path, (used, 0))
+    main._keep_compiled_programs()
+    assert {x.name for x in (folder / "jaxuq").iterdir()} == {"a-cache", "c-cache"}

@@ -10,6 +10,7 @@ from jaxuq._cli import options
 from jaxuq._core.types import InputError
 from jaxuq._io.files import expanded
 from jaxuq._studies.holdout.settings import versions
+from jaxuq._studies.models import hub
 from jaxuq._studies.reporting import results
 
 
@@ -40,7 +41,9 @@ def conclude(
     with results.publish(out, say) as scratch:
         results.write_rows(rows, scratch / f"{name}.csv")
         settings = {**values.flag_values_dict(), "data": data, "versions": versions()}
-        results.write_json(settings, scratch / "settings.json")
+        results.write_json(
+            settings | {"revisions": hub.served}, scratch / "settings.json"
+        )
         rows = figures.read(scratch / f"{name}.csv")
         figures.draw(rows, scratch)
     print(

@@ -8,20 +8,21 @@ import jax
 import numpy as np
 
 from jaxuq._core import checks
-from jaxuq._core.types import Activations, InputError
+from jaxuq._core.positions import IGNORED
+from jaxuq._core.types import InputError
 from jaxuq._io import saved
 from jaxuq._studies.compare.trial import Rows, Trial
 from jaxuq._studies.data.corpora import NOVEL
 
 
-def _activations(file: saved.Saved, signature: checks.Signature) -> Activations:
+def _rows(file: saved.Saved, signature: checks.Signature, labels: np.ndarray) -> Rows:
     with saved.errors_in(file.path):
         rows = checks.conform(file.activations, signature)
-        rows = jax.tree.map(checks.as_float32, rows)
+        rows = jax.tree.map(checks.as_float32, rows[labels != IGNORED])
         if not len(rows.logits):
             raise InputError("There are no rows. Save some.")
-        checks.check_finite(rows)
-    return rows
+        checks.check_finite(rows, np.argwhere(labels != IGNORED))
+    return Rows(rows, labels[labels != IGNORED])
 
 
 def _test_labels(file: saved.Saved) -> np.ndarray:
@@ -53,16 +54,17 @@ def read(
     last: str | None = None,
 ) -> Trial:
     """Files as `jaxuq fit` reads them. The rows of `novel` join the test rows."""
-    first = saved.read(train, layers)
+    seen: dict[Path, np.ndarray] = {}
+    first = saved.read(train, layers).in_order_of(seen)
     signature = checks.signature_of(first.activations)
     if not signature.classes:
         raise InputError(f"{train} has no array named 'logits'. Save the model's.")
     names = list(first.activations.layers)
     last = _last(names, last)
-    fitted = Rows(_activations(first, signature), first.known_labels())
+    fitted = _rows(first, signature, first.known_labels())
 
-    file = saved.read(test, names, first.class_names)
-    tested = Rows(_activations(file, signature), _test_labels(file))
+    file = saved.read(test, names).in_order_of(seen)
+    tested = _rows(file, signature, _test_labels(file))
     if not tested.correct.any():
         raise InputError(
             f"{test}: the model is right on no row. Check that the labels index the "
@@ -70,8 +72,8 @@ def read(
         )
     spare = None
     if held_out:
-        file = saved.read(held_out, names, first.class_names)
-        spare = Rows(_activations(file, signature), file.known_labels())
+        file = saved.read(held_out, names).in_order_of(seen)
+        spare = _rows(file, signature, file.known_labels())
     parts = {"train": fitted, "held_out": spare, "test": tested}
     logits = {name: x.activations.logits for name, x in parts.items() if x}
     for a, b in itertools.combinations(logits, 2):
@@ -80,8 +82,10 @@ def read(
                 f"--{a} and --{b} hold the same rows. Give each rows of its own."
             )
     if novel:
-        rows = _activations(saved.read(novel, names), signature)
-        more = Rows(rows, np.full(len(rows.logits), NOVEL, np.int32))
+        file = saved.read(novel, names)
+        more = _rows(
+            file, signature, np.full(len(file.activations.logits), NOVEL, "i4")
+        )
         tested = jax.tree.map(lambda *x: np.concatenate(x), tested, more)
     if tested.correct.all():
         raise InputError(

@@ -12,6 +12,7 @@ from jaxuq._core.types import InputError
 from jaxuq._io.files import atomic
 from jaxuq._studies.holdout import detectors
 from jaxuq._studies.holdout.settings import versions
+from jaxuq._studies.models import hub
 from jaxuq._studies.reporting import results
 
 Row = dict[str, Any]
@@ -65,5 +66,5 @@ def rows(
         every = [row for some in found.values() for row in some]
         with atomic(path) as scratch:
             content = {"versions": versions(), "settings": settings, "rows": every}
-            results.write_json(content, scratch)
+            results.write_json(content | {"revisions": hub.served}, scratch)
     return found[method]

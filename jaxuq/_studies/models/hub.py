@@ -8,9 +8,23 @@ from types import ModuleType
 
 import numpy as np
 
+from jaxuq._core.checks import warn
 from jaxuq._core.types import InputError
 from jaxuq._io.arrays import read_arrays
 from jaxuq._io.files import expanded
+
+# The commits that the published figures were measured on.
+REVISIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
+        "714eb0fa89d2f80546fda750413ed43d93601a13"
+    ),
+    "sentence-transformers/all-MiniLM-L6-v2": (
+        "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+    ),
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+}
+served: dict[str, str] = {}  # The commit of each model read so far, for result files.
 
 
 def extra(name: str) -> ModuleType:
@@ -31,14 +45,22 @@ def file(source: str, name: str) -> Path:
             raise InputError(f"{folder} has no {name}. Copy it there from the hub.")
         return folder / name
     download = extra("huggingface_hub").hf_hub_download
+    pinned = served.get(source, REVISIONS.get(source))
     try:
-        return Path(download(source, name))
+        try:
+            path = Path(download(source, name, revision=pinned))
+        except OSError:  # A mirror may serve the main branch alone.
+            path = Path(download(source, name))
     except (OSError, ValueError) as error:
         raise InputError(
             f"{source} is no folder, and the Hugging Face hub did not give its {name} "
             f"({type(error).__name__}). Check the name and the network, or give a "
             "folder that holds the file."
         ) from error
+    served[source] = commit = path.parents[name.count("/")].name
+    if pinned not in (None, commit):
+        warn(f"The hub gave {source} at {commit}, not {pinned}. Results may differ.")
+    return path
 
 
 def weights(source: str) -> dict[str, np.ndarray]:

@@ -104,3 +104,19 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ValueError, match=r"pip install '\.\[pretrained\]'"):
         minilm.load()
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+def test_revisions_are_pinned_and_recorded(monkeypatch, recwarn, has_history):
+    def download(source, name, revision=None):
+        if revision and not has_history:
+            raise OSError("No such revision.")
+        return f"snapshots/{revision or 'newer'}/{name}"
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr(hub, "served", {})
+    expected = hub.REVISIONS[minilm.NAME] if has_history else "newer"
+    assert hub.file(minilm.NAME, "vocab.txt").parent.name == expected
+    assert hub.served == {minilm.NAME: expected}
+    assert any("may differ" in str(x.message) for x in recwarn) != has_history
+    assert {backbone.NAME, distilbert.NAME} < hub.REVISIONS.keys()
