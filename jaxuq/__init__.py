@@ -9,6 +9,7 @@ from jaxuq._baselines.confidence import (
 from jaxuq._baselines.sampling import Votes, ensemble, init_ensemble, mc_dropout
 from jaxuq._capture import capture, list_layers, pool, tap
 from jaxuq._core.types import Activations
+from jaxuq._detector.accuracy import AccuracyEstimate, estimate_accuracy
 from jaxuq._detector.assessment import Assessment, Reason, assess, label_set
 from jaxuq._detector.calibration import calibrate
 from jaxuq._detector.detector import Detector
@@ -56,6 +57,7 @@ __all__ = [
     "FDBD",
     "GEN",
     "SIRC",
+    "AccuracyEstimate",
     "Activations",
     "Assessment",
     "Combined",
@@ -87,6 +89,7 @@ __all__ = [
     "confidence_uncertainty",
     "confidence_uncertainty_from_logits",
     "ensemble",
+    "estimate_accuracy",
     "explain",
     "extend",
     "fit",

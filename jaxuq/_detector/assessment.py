@@ -137,7 +137,7 @@ def _p_correct_unscored(
     return jnp.where(sound, jnp.take(labelled.rejected_accuracy, predicted), 0)
 
 
-def _assess(detector: Detector, rows: Rows) -> Assessment:
+def assess_rows(detector: Detector, rows: Rows) -> Assessment:
     found, calibration = judge(detector, rows), _calibration(detector, "assess")
     predicted, valid = answers(detector, found), found.valid
     novelty = calibration.scores if calibration.novelty is None else calibration.novelty
@@ -198,7 +198,7 @@ def assess(
     """
     _calibration(detector, "assess")
     check_groups(detector, groups)
-    return path.run(_assess, detector, activations, groups=groups)
+    return path.run(assess_rows, detector, activations, groups=groups)
 
 
 def _label_set(

@@ -1,17 +1,20 @@
-"""A sequential test for drift, whose false-alarm rate holds for a stream of any length.
+"""Sequential tests for drift, whose false-alarm rate holds for a stream of any length.
 
-Each bet wagers a part of its wealth that a row's novelty score falls below one held-out
-order statistic. Given the held-out rows, the chance of that is a fixed number with a
-beta distribution, and half of the false-alarm rate buys upper bounds on these chances.
-Under those bounds the wealth is a supermartingale, so by Ville's inequality it ever
-reaches `2 / false_alarm` with at most the other half. New bets open at every row, with
-stakes that sum to 1 over all time, so a long quiet stretch leaves little to win back.
-This is the Shiryaev–Roberts statistic with a prior on the time of the change.
+Each bet wagers a part of its wealth on an event: that a row's score falls below one
+held-out order statistic, or that its predicted class is, or is not, a given one. Given
+the held-out rows, the chance of that is a fixed number, and half of a test's false-
+alarm rate buys upper bounds on these chances. Under those bounds the wealth is a
+supermartingale, so by Ville's inequality it ever reaches `2 / rate` with at most the
+other half. New bets open at every row, with stakes that sum to 1 over all time, so a
+long quiet stretch leaves little to win back. This is the Shiryaev–Roberts statistic
+with a prior on the time of the change, whose posterior mean says when that was.
 """
 
 import dataclasses
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +24,11 @@ from scipy import special
 from jaxuq._core import checks, padding
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import path
+from jaxuq._detector import path, thresholds
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import judge
 
+_TESTS = "novelty", "errors", "classes"
 _TAILS = np.array([0.01, 0.03, 0.1, 0.3])  # The shares of held-out rows to bet on.
 _FRACTIONS = np.array([0.02, 0.08, 0.25])  # Of the wealth, wagered on each row.
 _FEWEST_ROWS = 50
@@ -33,16 +37,21 @@ _CARRY = 2**30
 
 @saved_as("monitor.Bets")
 class Bets(NamedTuple):
-    thresholds: Array  # [tails], of the novelty score
-    log_gains: Array  # [2, tails, fractions], for a score not below and below them
+    thresholds: Array  # [events], of the score; or each class, twice
+    log_gains: Array  # [2, events, fractions], without the event and with it
     log_goal: Array  # [], the total wealth that raises the alarm
 
 
 @saved_as("monitor.Progress")
 class Progress(NamedTuple):
-    log_wealth: Array  # [tails, fractions]
+    """Of one test. Files of release 0.1 lack the fields that have defaults."""
+
+    log_wealth: Array  # [events, fractions]
     seen: Array  # [2], the count of rows in base `_CARRY`, since int32 would overflow
     alarm: Array  # []
+    openings: Any = None  # Like the wealth: the mean row at which that was staked
+    log_peak: Any = None  # [], the greatest total wealth so far
+    began: Any = None  # [], the mean of the `openings` at that peak
 
 
 @jax.tree_util.register_dataclass
@@ -51,31 +60,113 @@ class Monitor:
     """What `watch` returns: a pytree of arrays, to pass to `observe` and `save`.
 
     Attributes:
-      detector: The calibrated detector whose novelty score is watched.
+      detector: The calibrated detector whose scores are watched.
     """
 
     detector: Detector
-    _bets: Bets
-    _progress: Progress
+    _bets: dict[str, Bets]
+    _progress: dict[str, Progress]
 
     @property
     def alarm(self) -> Array:
         """Whether the traffic has drifted, a scalar bool. Once true, it stays so."""
-        return self._progress.alarm
+        return jnp.stack([test.alarm for test in self._progress.values()]).any(0)
+
+    @property
+    def seen(self) -> Array:
+        """How many rows have counted: an int64, or under `jit` a float32."""
+        seen = next(iter(self._progress.values())).seen
+        exact = not isinstance(seen, jax.core.Tracer)
+        return _total(np.asarray(seen, np.int64) if exact else jnp.float32(seen))
+
+    @property
+    def evidence(self) -> dict[str, Array]:
+        """For each name in `on`, the most evidence so far. At 1 it raises the alarm."""
+        return {
+            name: jax.nn.softplus(self._progress[name].log_peak - math.log(size))
+            / jax.nn.softplus(bets.log_goal - math.log(size))
+            for name, bets in self._bets.items()
+            for size in [math.prod(bets.log_gains.shape[-2:])]
+        }
+
+    @property
+    def began(self) -> Array:
+        """About how many rows came before the change. It means little with no alarm."""
+        evidence = self.evidence
+        rows = [self._progress[name].began for name in evidence]
+        return jnp.choose(jnp.stack([*evidence.values()]).argmax(0), rows, mode="clip")
 
     def __repr__(self) -> str:
-        return f"Monitor({self.detector}, alarm={self.alarm})"
+        return f"Monitor({self.detector}, on={(*self._bets,)}, alarm={self.alarm})"
 
 
-def watch(detector: Detector, false_alarm: float = 0.01) -> Monitor:
-    """A monitor that raises an alarm when too many inputs are unfamiliar.
+def _total(seen: Array) -> Array:
+    return seen[..., 0] * _CARRY + seen[..., 1]
+
+
+def _opened(bets: Bets, progress: Progress) -> Progress:
+    """With the fields that date the change, as if every bet had opened just now."""
+    now, wealth = _total(jnp.float32(progress.seen)), progress.log_wealth
+    least = jnp.where(progress.alarm, bets.log_goal, -jnp.inf)
+    peak = jnp.maximum(jax.nn.logsumexp(wealth), least)
+    return Progress(*progress[:3], jnp.full(wealth.shape, now), peak, now)
+
+
+def restored(detector: Detector, bets: Any, progress: Any) -> Monitor:
+    """The monitor in a file. One of release 0.1 has a single test, of novelty."""
+    if isinstance(bets, Bets):
+        bets, progress = {"novelty": bets}, {"novelty": _opened(bets, progress)}
+    return Monitor(detector, bets, progress)
+
+
+def _bets(name: str, detector: Detector, false_alarm: float, repeats: int) -> Bets:
+    """Bets that are fair if each event is as likely as the held-out rows allow."""
+    calibration = detector._calibration
+    assert calibration
+    rows, values = len(calibration.scores), calibration.novelty
+    if name == "novelty":
+        values = calibration.scores if values is None else values
+    elif (held_out := calibration.held_out) is None:
+        raise InputError(
+            f"Release 0.1 kept too little of the held-out rows to watch {name!r}. Call "
+            "jaxuq.calibrate on this detector again."
+        )
+    elif name == "errors":
+        values = thresholds.lowered(np.asarray(held_out.scores["errors"]))
+    elif (values := held_out.classes) is None:
+        raise InputError("'classes' needs a classifier's logits. Leave it out of `on`.")
+    if name == "classes":
+        levels = np.tile(np.arange(len(values), dtype=np.int32), 2)
+        ranks = 1 + np.append(values, rows - np.asarray(values))  # For Clopper–Pearson
+    else:
+        ranks = np.ceil(_TAILS * rows).astype(int)
+        levels = np.sort(values)[ranks - 1]
+    rest, risk = rows + 1 - ranks, false_alarm / 2 / len(ranks)
+    bounds = np.where(rest > 0, special.betainccinv(ranks, rest, risk), 1)[:, None]
+    gains = np.broadcast_arrays(1 - _FRACTIONS, 1 - _FRACTIONS + _FRACTIONS / bounds)
+    goal = 2 / false_alarm * gains[0].size  # Every bet has stakes of 1 in all.
+    return Bets(levels, np.float32(np.log(gains) / repeats), np.float32(np.log(goal)))
+
+
+def watch(
+    detector: Detector,
+    false_alarm: float = 0.01,
+    *,
+    on: Collection[str] = ("novelty",),
+    repeats: int = 1,
+) -> Monitor:
+    """A monitor that raises an alarm when the traffic drifts from the held-out rows.
 
     If rows are independent draws from the distribution of the held-out rows, the chance
     that the alarm is ever raised is at most `false_alarm`.
 
     Args:
       detector: From `calibrate`. More held-out rows reveal smaller drifts.
-      false_alarm: That chance, over the held-out rows and the stream together.
+      false_alarm: That chance, over the held-out rows, the stream and all the tests.
+      on: What to test for: `"novelty"`, too many unfamiliar inputs; `"errors"`, too
+        many answers that look wrong; `"classes"`, another mix of predicted classes.
+      repeats: The most times that one input is expected to come. Each row counts as
+        that fraction of one, so a drift takes that many times the rows to show.
 
     References:
       Podkopaev and Ramdas, Tracking the Risk of a Deployed Model and Detecting Harmful
@@ -84,6 +175,13 @@ def watch(detector: Detector, false_alarm: float = 0.01) -> Monitor:
     """
     check_detector(detector)
     checks.check_share("false_alarm", false_alarm)
+    names = [on] if isinstance(on, str) else on
+    if not (
+        isinstance(names, Collection) and names and all(x in _TESTS for x in names)
+    ):
+        raise InputError(f"`on` takes one or more of {_TESTS}, not {on!r}.")
+    if not isinstance(repeats, int | np.integer) or repeats < 1:
+        raise InputError(f"`repeats` must be a positive whole number, not {repeats!r}.")
     calibration = detector._calibration
     if calibration is None or len(calibration.scores) < _FEWEST_ROWS:
         raise InputError(
@@ -96,49 +194,67 @@ def watch(detector: Detector, false_alarm: float = 0.01) -> Monitor:
             "monitor needs independent ones. Calibrate with a `mask` that keeps one "
             "random position of each input."
         )
-    novelty = calibration.scores if calibration.novelty is None else calibration.novelty
-    scores = np.sort(np.asarray(novelty))
-    ranks = np.ceil(_TAILS * len(scores)).astype(int)
-    risk = false_alarm / 2 / len(_TAILS)
-    bounds = special.betainccinv(ranks, len(scores) + 1 - ranks, risk)[:, None]
-    gains = np.broadcast_arrays(1 - _FRACTIONS, 1 - _FRACTIONS + _FRACTIONS / bounds)
-    goal = 2 / false_alarm * gains[0].size  # Every bet has stakes of 1 in all.
-    bets = Bets(
-        scores[ranks - 1], *(np.log(x).astype(np.float32) for x in (gains, goal))
-    )
-    broke = np.full(gains[0].shape, -np.inf, np.float32)
-    progress = Progress(broke, np.zeros(2, np.int32), np.array(False))
-    return Monitor(detector, *jax.tree.map(jnp.asarray, (bets, progress)))
+    share = false_alarm / len(set(names))
+    bets = {name: _bets(name, detector, share, repeats) for name in sorted(names)}
+    bets, progress = jax.tree.map(jnp.asarray, bets), {}
+    for name, test in bets.items():
+        broke = jnp.full(test.log_gains.shape[1:], -jnp.inf, jnp.float32)
+        start = Progress(broke, jnp.zeros(2, jnp.int32), jnp.array(False))
+        progress[name] = _opened(test, start)
+    return Monitor(detector, bets, progress)
 
 
-def _log_stake(count: Array) -> jax.Array:
+def _log_stake(row: Array) -> jax.Array:
     """`1 / log(t + e) − 1 / log(t + 1 + e)`, which sums to 1 over the rows `t`."""
-    t = jnp.float32(count[0]) * _CARRY + jnp.float32(count[1]) + math.e
+    t = row + math.e
     return jnp.log(jnp.log1p(1 / t) / (jnp.log(t) * jnp.log1p(t)))
 
 
-def _novelty(detector: Detector, rows: path.Rows) -> tuple[Array, Array]:
-    """Each row's novelty score, and whether it counts."""
-    scores = judge(detector, rows).raw("novelty")
-    return scores, jnp.ones(scores.shape, bool) if rows.mask is None else rows.mask
+def _watched(
+    detector: Detector, rows: path.Rows, names: tuple[Any, ...]
+) -> tuple[dict[str, Array], Array]:
+    """What each test reads of each row, and whether the row counts."""
+    found = judge(detector, rows)
+    read = {
+        x: found.verdict.prediction if x == "classes" else found.raw(x) for x in names
+    }
+    return read, jnp.ones_like(found.valid) if rows.mask is None else rows.mask
 
 
-@jax.jit
+def _settled(name: str, bets: Bets, before: Progress, value: Array) -> Progress:
+    """One test, after one more row."""
+    won = value < bets.thresholds
+    if name == "classes":
+        won = (value == bets.thresholds) == (jnp.arange(len(won)) < len(won) // 2)
+    now = _total(jnp.float32(before.seen))
+    stake = _log_stake(now)
+    wealth = jnp.logaddexp(before.log_wealth, stake)
+    openings = before.openings + jnp.exp(stake - wealth) * (now - before.openings)
+    wealth += jnp.where(won[:, None], bets.log_gains[1], bets.log_gains[0])
+    total = jax.nn.logsumexp(wealth)
+    began = jnp.round(jnp.average(openings, weights=jnp.exp(wealth - total)))
+    carry, low = jnp.divmod(before.seen[1] + 1, _CARRY)
+    return Progress(
+        log_wealth=wealth,
+        seen=jnp.stack([before.seen[0] + carry, low]),
+        alarm=before.alarm | (total >= bets.log_goal),
+        openings=openings,
+        log_peak=jnp.maximum(total, before.log_peak),
+        began=jnp.where(total > before.log_peak, began, before.began),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def _advance(
-    bets: Bets, progress: Progress, scores: Array, real: Array, count: int
+    name: str, bets: Bets, progress: Progress, values: Array, real: Array, count: int
 ) -> Progress:
     def step(before: Progress, row: tuple[Array, Array]) -> tuple[Progress, None]:
-        score, counts = row
-        below = (score < bets.thresholds)[:, None]
-        wealth = jnp.logaddexp(before.log_wealth, _log_stake(before.seen))
-        wealth += jnp.where(below, bets.log_gains[1], bets.log_gains[0])
-        carry, low = jnp.divmod(before.seen[1] + 1, _CARRY)
-        alarm = before.alarm | (jax.nn.logsumexp(wealth) >= bets.log_goal)
-        after = Progress(wealth, jnp.stack([before.seen[0] + carry, low]), alarm)
+        value, counts = row
+        after = _settled(name, bets, before, value)
         return jax.tree.map(lambda x, y: jnp.where(counts, x, y), after, before), None
 
-    rows = scores, real & (jnp.arange(real.shape[0]) < count)
-    if (mesh := jax.typeof(scores).sharding.mesh).explicit_axes:  # Order matters here.
+    rows = values, real & (jnp.arange(real.shape[0]) < count)
+    if (mesh := jax.typeof(values).sharding.mesh).explicit_axes:  # Order matters here.
         rows = jax.reshard(rows, jax.NamedSharding(mesh, jax.P()))
     return jax.lax.scan(step, progress, rows)[0]
 
@@ -160,9 +276,11 @@ def observe(monitor: Monitor, activations: Activations) -> Monitor:
             "The false-alarm rate assumes independent rows, and the positions of one "
             "input are not. Observe one random position of each."
         )
-    progress = monitor._progress
-    found = path.answer(_novelty, monitor.detector, rows)
-    for (scores, real), count in padding.chunks(found):
-        count = scores.shape[0] if count is None else count
-        progress = _advance(monitor._bets, progress, scores, real, count)
+    progress = dict(monitor._progress)
+    found = path.answer(_watched, monitor.detector, rows, (*progress,))
+    for (values, real), count in padding.chunks(found):
+        count = real.shape[0] if count is None else count
+        for name, bets in monitor._bets.items():
+            rest = values[name], real, count
+            progress[name] = _advance(name, bets, progress[name], *rest)
     return dataclasses.replace(monitor, _progress=progress)

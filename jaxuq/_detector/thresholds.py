@@ -59,7 +59,7 @@ def _margins(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return share * spread + rounding, ties > 0
 
 
-def _lowered(scores: np.ndarray) -> np.ndarray:
+def lowered(scores: np.ndarray) -> np.ndarray:
     """Ascending scores less their margins, so that equal rows fall on one side."""
     found = scores.astype(np.float64) - _margins(scores)[0]
     return np.sort(np.maximum(found, LOWEST)).astype(np.float32)
@@ -87,7 +87,7 @@ def _conformal_threshold(scores: np.ndarray, keep: float, where: str) -> float:
             f"held-out rows{where} are always rejected, as rows of a rare class are. "
             "Lower `keep`, or pass per_class=True."
         )
-    return _lowered(scores)[rank - 1]
+    return lowered(scores)[rank - 1]
 
 
 def _error_bound_threshold(
@@ -114,7 +114,7 @@ def _error_bound_threshold(
     margins, tied = _margins(scores)
     candidates = (scores + margins)[ranks].astype(np.float32)
     if tied[0] and scores[0] > LOWEST:
-        candidates[0] = _lowered(scores)[0]
+        candidates[0] = lowered(scores)[0]
     below = np.searchsorted(scores, candidates)
     errors = wrong.sum() - np.concatenate([[0], np.cumsum(wrong)])[below]
     right = len(scores) - np.maximum(below, 1) - errors  # One row marks the threshold.
@@ -164,11 +164,11 @@ def for_cells(
             raise first
         named = ",".join([*faults][:_MOST_NAMED]) + f", and {more} more" * (more > 0)
         warn(f"Every row is rejected that is{named}. {first}")
-    scores, counts = conformal.ranked(raw, cell, cells.size, _lowered)
+    scores, counts = conformal.ranked(raw, cell, cells.size, lowered)
     novelty = None
     if found.scores.novelty is not None:
         separate = np.asarray(found.scores.novelty)
-        novelty = conformal.ranked(separate, cell, cells.size, _lowered).scores
+        novelty = conformal.ranked(separate, cell, cells.size, lowered).scores
     limit = None
     if found.scores.support is not None:
         # A network that overfits has new rows farther out than its training rows.

@@ -14,7 +14,7 @@ import safetensors.numpy
 from jaxuq._core.checks import Signature
 from jaxuq._core.types import InputError
 from jaxuq._detector.detector import Calibration, Detector, check_detector
-from jaxuq._detector.drift import Monitor
+from jaxuq._detector.drift import Monitor, restored
 from jaxuq._io import trees, version1
 from jaxuq._io.files import atomic, expanded
 from jaxuq._methods import METHODS, Method
@@ -121,7 +121,7 @@ def load(path: str | os.PathLike[str]) -> Detector | Any:
         detector = _detector(tensors, **described)
         stored = described["structure"].get("monitor")
         monitor = trees.unflatten(stored, "monitor", tensors, Monitor.__module__)
-        return detector if monitor is None else Monitor(detector, *monitor)
+        return detector if monitor is None else restored(detector, *monitor)
     except InputError as error:
         raise InputError(f"{path} cannot be loaded: {error}") from error
     except (KeyError, TypeError, ValueError) as error:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
-from support import blobs
+from support import DATA, blobs
 
 import jaxuq
 
@@ -18,12 +18,13 @@ def rows(scores, mask=None):
     return jaxuq.Activations({}, logits, mask)
 
 
+EVERY = "novelty", "errors", "classes"
 DETECTOR = jaxuq.fit(rows(np.arange(9.0)), None, jaxuq.Margin())
 
 
-def monitor(seed, false_alarm=0.01):
+def monitor(seed, false_alarm=0.01, **options):
     held_out = rows(np.random.default_rng(seed).random(500))
-    return jaxuq.watch(jaxuq.calibrate(DETECTOR, held_out), false_alarm)
+    return jaxuq.watch(jaxuq.calibrate(DETECTOR, held_out), false_alarm, **options)
 
 
 def drifted(size, seed):
@@ -56,7 +57,7 @@ def test_an_unlucky_held_out_set_raises_no_alarm():
 
 
 def test_the_bets_are_fair_at_the_beta_bounds():
-    lose, win = np.exp(np.asarray(monitor(0)._bets.log_gains))
+    lose, win = np.exp(np.asarray(monitor(0)._bets["novelty"].log_gains))
     ranks = np.array([5, 15, 50, 150])[:, None]
     chance = stats.beta.isf(0.01 / 8, ranks, 501 - ranks)
     np.testing.assert_allclose(chance * win + (1 - chance) * lose, 1, 1e-5)
@@ -75,8 +76,8 @@ def test_drift_is_found(quiet, delay):
 
 def test_batches_padding_and_restarts_change_nothing(tmp_path):
     scores = drifted(300, 0)
-    whole = jaxuq.observe(monitor(0), rows(scores))
-    watched = monitor(0)
+    watched = monitor(0, on=EVERY)
+    whole = jaxuq.observe(watched, rows(scores))
     for part in np.split(scores, [1, 40, 40, 200]):
         padded = np.r_[np.nan, part, np.zeros(200 - len(part))]
         mask = (np.arange(201) > 0) & (np.arange(201) <= len(part))
@@ -85,30 +86,117 @@ def test_batches_padding_and_restarts_change_nothing(tmp_path):
         )
         watched = jaxuq.load(tmp_path / "state")
     chex.assert_trees_all_close(watched, whole, rtol=1e-5)
+    assert jax.jit(lambda x: x.seen)(watched) == watched.seen == 300
     assert jaxuq.observe(whole, rows(np.ones(5000))).alarm  # It stays on.
 
 
 def test_the_count_of_rows_outlasts_int32():
     watched = monitor(0)
-    late = watched._progress._replace(seen=np.int32([5, 2**30 - 3]))
-    watched = dataclasses.replace(watched, _progress=late)
+    late = watched._progress["novelty"]._replace(seen=np.int32([5, 2**30 - 3]))
+    watched = dataclasses.replace(watched, _progress={"novelty": late})
     watched = jaxuq.observe(watched, rows(drifted(1000, 0)))
-    np.testing.assert_array_equal(watched._progress.seen, [6, 997])
+    assert watched.seen == 6 * 2**30 + 997
     assert watched.alarm
 
 
-def test_the_default_watches_its_novelty_score():
+def test_the_defaults_scores_tell_the_causes_apart():
     (held_out, labels), (new, _) = blobs(1000, 1), blobs(2000, 2)
     guard = jaxuq.calibrate(jaxuq.fit(*blobs(3600)), held_out, labels=labels)
-    watched = jaxuq.observe(jaxuq.watch(guard), new)
+    watched = jaxuq.observe(jaxuq.watch(guard, on=EVERY), new)
     assert not watched.alarm
     strange = jaxuq.Activations(
         jax.tree.map(lambda x: x[:, ::-1], new.layers), new.logits
     )
-    assert jaxuq.observe(watched, strange[:200]).alarm
+    novel = jaxuq.observe(watched, strange[:200]).evidence
+    assert novel["novelty"] > 1 > novel["classes"]
+    wrong = jaxuq.Activations(new.layers, np.roll(new.logits, 1, 1))
+    errors = jaxuq.observe(watched, wrong[:200]).evidence
+    assert errors["errors"] > max(1, errors["novelty"], errors["classes"])
+
+
+def answers(count, seed, shares=(0.2, 0.3, 0.5)):
+    """Rows whose predicted classes have these shares, and whose margins are uniform."""
+    random = np.random.default_rng(seed)
+    logits = np.eye(3)[random.choice(3, count, p=shares)] * (
+        2 + random.random((count, 1))
+    )
+    return jaxuq.Activations({}, np.float32(logits))
+
+
+def of_classes(seed, false_alarm=0.01, on=EVERY):
+    detector = jaxuq.fit(answers(9, 0), None, jaxuq.Margin())
+    return jaxuq.watch(
+        jaxuq.calibrate(detector, answers(500, seed)), false_alarm, on=on
+    )
+
+
+def test_the_tests_share_the_false_alarm_rate():
+    bets = of_classes(0)._bets["classes"]
+    counts = np.bincount(answers(500, 0).logits.argmax(1))
+    chance = [
+        stats.binomtest(k, 500, alternative="less").proportion_ci(1 - 0.01 / 36).high
+        for k in (*counts, *(500 - counts))
+    ]
+    lose, win = np.exp(np.asarray(bets.log_gains)).transpose(0, 2, 1)
+    np.testing.assert_allclose(chance * (win - lose) + lose, 1, 1e-5)
+    assert np.exp(bets.log_goal) == pytest.approx(18 * 6 / 0.01)
+    alarms = [
+        jaxuq.observe(of_classes(seed, 0.2), answers(8192, [seed, 1])).alarm
+        for seed in range(20)
+    ]
+    assert np.mean(alarms) <= 0.2
+
+
+@pytest.mark.parametrize("shares", [(0, 0, 1), (0, 0.4, 0.6), (0.5, 0.2, 0.3)])
+def test_another_mix_of_classes_is_named_and_dated(shares):
+    stream = answers(2048, 1), answers(512, 2, shares), answers(2048, 3)
+    plain, every = of_classes(0, on="novelty"), of_classes(0)
+    assert every.evidence == dict.fromkeys(EVERY, 0)
+    for part in stream:
+        plain, every = jaxuq.observe(plain, part), jaxuq.observe(every, part)
+    assert every.alarm
+    assert not plain.alarm
+    assert every.evidence["classes"] > 1 > every.evidence["errors"]
+    assert every.began == pytest.approx(2048, abs=60)
+
+
+def test_repeated_rows_have_two_remedies():
+    alarms = []
+    for seed in range(20):
+        random = np.random.default_rng([seed, 1])
+        ids, scores = np.repeat(np.arange(2048), 5), random.random(2048)
+        ids = ids[np.argsort(ids + seed % 2 * random.uniform(0, 20, len(ids)))]
+        first = np.isin(np.arange(len(ids)), np.unique(ids, return_index=True)[1])
+        alarms.append(
+            [
+                jaxuq.observe(
+                    monitor(seed, repeats=repeats), rows(scores[ids], mask)
+                ).alarm
+                for repeats, mask in ((1, None), (5, None), (1, first))
+            ]
+        )
+    unguarded, *remedies = np.sum(alarms, 0)
+    assert unguarded >= 10
+    assert remedies == [0, 0]
+    assert jaxuq.observe(monitor(0, repeats=5), rows(drifted(400, 0).repeat(5))).alarm
+
+
+def test_a_released_monitor_counts_on_but_its_detector_is_refused_new_tests():
+    old = jaxuq.load(DATA / "v2_monitor.safetensors")
+    assert old.seen > 0
+    assert 0 < old.evidence["novelty"] < 1
+    with pytest.raises(
+        ValueError, match=r"'classes'.*calibrate on this detector again"
+    ):
+        jaxuq.watch(old.detector, on=EVERY)
 
 
 def test_bad_input_is_named():
+    for on in ((), "drift", None, ["novelty", 1]):
+        with pytest.raises(ValueError, match="`on` takes one or more of"):
+            monitor(0, on=on)
+    with pytest.raises(ValueError, match="`repeats` must be"):
+        monitor(0, repeats=0.5)
     with pytest.raises(ValueError, match=r"at least 50 held-out.*calibrate"):
         jaxuq.watch(DETECTOR)
     with pytest.raises(ValueError, match="`false_alarm` must lie"):
