@@ -31,7 +31,7 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
         stage("scoring")
         scored = groups.split(detector, rows, novel)
         stage("drawing")
-        html = page.render(detector, scored, rows.path.name, values.least)
+        html = page.render(detector, scored, rows, values.least)
     with atomic(out) as scratch:
         scratch.write_text(html, encoding="utf-8", errors="backslashreplace")
     options.announce(out, f"Wrote {out}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -10,10 +11,14 @@ from matplotlib.ticker import PercentFormatter
 from scipy import special
 
 from jaxuq import metrics
+from jaxuq._core.types import Array
 from jaxuq._detector.scoring import LOWEST
 from jaxuq._report.groups import NOVEL, RIGHT, UNLABELLED, WRONG, Groups
 
+_HELD_OUT = "held-out rows"
 _COLOURS = {UNLABELLED: "#009E73", RIGHT: "#009E73", WRONG: "#D55E00", NOVEL: "#0072B2"}
+_COLOURS[_HELD_OUT] = "#C8C8C8"
+_MOST_CLASSES, _LONGEST_NAME = 12, 20
 _BINS = 10
 _FEWEST_IN_A_BIN = 5
 
@@ -40,11 +45,20 @@ def _keys(groups: Groups) -> list[Line2D]:
     return keys + [softmax] * ("softmax" in groups.rows)
 
 
-def _edges(groups: Groups, thresholds: np.ndarray) -> np.ndarray:
-    """Bins that leave out each group's far tails, widened to show the thresholds."""
-    scored = (x["raw_score"][x["raw_score"] > LOWEST] for x in groups.every.values())
+def _edges(scores: dict[str, np.ndarray], thresholds: np.ndarray) -> np.ndarray:
+    """Bins that leave out each group's far tails, and never straddle the threshold.
+
+    The end bins lie beyond all thresholds, so the tails in them stay on their side.
+    """
+    scored = (x[x > LOWEST] for x in scores.values())
     ends = [np.percentile(x, [5, 99]) for x in scored if len(x)]
-    return np.histogram_bin_edges(np.concatenate([*ends, thresholds]), 40)
+    edges = np.histogram_bin_edges(np.concatenate([*ends, thresholds]), 38)
+    width = edges[1] - edges[0]
+    if not len(thresholds):
+        return edges
+    first, last = (edges[[0, -1]] - thresholds.min()) // width
+    edges = thresholds.min() + width * np.arange(first - 1, last + 3)
+    return np.union1d(edges, thresholds.max())
 
 
 def _mark(axes: Axes, thresholds: np.ndarray) -> None:
@@ -54,22 +68,39 @@ def _mark(axes: Axes, thresholds: np.ndarray) -> None:
         lines.set(color="k", linestyle=":", alpha=len(thresholds) ** -0.3, label=label)
 
 
-def _histograms(groups: Groups, thresholds: np.ndarray) -> Figure:
+def _histograms(scores: dict[str, np.ndarray], thresholds: np.ndarray) -> Figure:
     axes = _axes("Raw score (the end bins hold the tails)", "Share of the group")
-    edges = _edges(groups, thresholds)
-    for name, rows in groups.every.items():
-        counts, _ = np.histogram(np.clip(rows["raw_score"], edges[0], edges[-1]), edges)
-        axes.stairs(counts / len(rows), edges, color=_COLOURS[name], lw=1.6, label=name)
+    edges = _edges(scores, thresholds)
+    for name, raw in scores.items():
+        shares = np.histogram(raw.clip(edges[0], edges[-1]), edges)[0] / len(raw)
+        style = {"fill": name == _HELD_OUT, "color": _COLOURS[name], "lw": 1.6}
+        axes.stairs(shares, edges, label=name, **style)
     _mark(axes, thresholds)
     return _with_legend(axes)
 
 
-def _acceptance(groups: Groups, thresholds: np.ndarray) -> Figure:
+def _class_mix(mix: pd.DataFrame) -> Figure:
+    """Of many classes, it shows those whose share moved most."""
+    moved = (mix["rows"] - mix["held_out"]).abs().nlargest(_MOST_CLASSES)
+    some = f" (the {len(moved)} that moved most)" * (len(moved) < len(mix))
+    axes, mix = (
+        _axes(f"Predicted class{some}", "Share"),
+        mix[mix.index.isin(moved.index)],
+    )
+    places, names = np.arange(len(mix)), mix.index.astype(str).str[:_LONGEST_NAME]
+    axes.bar(places, mix["held_out"], color=_COLOURS[_HELD_OUT], label=_HELD_OUT)
+    axes.bar(places, mix["rows"], 0.4, color=_COLOURS[UNLABELLED], label=UNLABELLED)
+    tilt = {"rotation": 40, "ha": "right"} if names.str.len().max() > 3 else {}
+    axes.set_xticks(places, names, parse_math=False, **tilt)
+    return _with_legend(axes)
+
+
+def _acceptance(scores: dict[str, np.ndarray], thresholds: np.ndarray) -> Figure:
     axes = _axes("Threshold on the raw score", "Share accepted")
-    edges = _edges(groups, thresholds)
+    edges = _edges(scores, thresholds)
     grid = np.linspace(edges[0], edges[-1], 200)
-    for name, rows in groups.every.items():
-        below = np.searchsorted(np.sort(rows["raw_score"]), grid) / len(rows)
+    for name, raw in scores.items():
+        below = np.searchsorted(np.sort(raw), grid) / len(raw)
         axes.plot(grid, 1 - below, color=_COLOURS[name], label=name)
     _mark(axes, thresholds)
     return _with_legend(axes)
@@ -121,13 +152,26 @@ def _reliability(groups: Groups) -> Figure:
     return _with_legend(axes)
 
 
-def figures(groups: Groups, thresholds: np.ndarray) -> Iterator[tuple[str, Figure]]:
-    """Each chart that these groups allow, with its title."""
+def figures(
+    groups: Groups,
+    thresholds: np.ndarray,
+    held_out: Array | None,
+    mix: pd.DataFrame | None,
+) -> Iterator[tuple[str, Figure]]:
+    """Each chart that these groups allow, with its title.
+
+    They are drawn over any `held_out` raw scores. `mix` has each class's share of the
+    `rows`, and of those `held_out`.
+    """
+    scores = {} if held_out is None else {_HELD_OUT: np.asarray(held_out, float)}
+    scores |= {name: x["raw_score"].to_numpy(float) for name, x in groups.every.items()}
     if groups.good and groups.bad:
         yield "ROC curve", _roc(groups)
     if WRONG in groups.bad:
         yield "Risk and coverage", _risk_coverage(groups)
-    yield "Scores", _histograms(groups, thresholds)
-    yield "Acceptance by threshold", _acceptance(groups, thresholds)
+    yield "Scores", _histograms(scores, thresholds)
+    if mix is not None:
+        yield "Mix of answers", _class_mix(mix)
+    yield "Acceptance by threshold", _acceptance(scores, thresholds)
     if "right" in groups.rows and {"p_correct", "softmax"} & set(groups.rows):
         yield "Reliability diagram", _reliability(groups)

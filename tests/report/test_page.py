@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from support import blobs
 
 import jaxuq
+from jaxuq._report import charts
 
 TEST, LABELS = blobs(600, seed=2, noise=2.5)
 NOVEL = jaxuq.Activations({k: x + 1 for k, x in TEST.layers.items()}, TEST.logits / 2)
@@ -26,9 +27,10 @@ def detector():
 def report(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(detector, rows=TEST, labels=LABELS):
+    def run(detector, rows=TEST, labels=LABELS, **more):
         jaxuq.save(detector, "guard")
-        np.savez("test", logits=rows.logits, labels=labels, **rows.layers)
+        more |= {} if labels is None else {"labels": labels}
+        np.savez("test", logits=rows.logits, **more, **rows.layers)
         np.savez("novel", logits=NOVEL.logits, **NOVEL.layers)
         command("report", "guard", "test.npz", "--novel=novel.npz", "--least=5")
         return (tmp_path / "report.html").read_text("utf-8")
@@ -49,6 +51,7 @@ def test_the_page_is_self_contained_and_right(report, detector):
         np.asarray(jaxuq.accept(detector, x)) for x in (TEST, NOVEL)
     )
     assert f"{accepted.sum()} of 600 rows are accepted" in page
+    assert "on average, at least 90% are accepted." in page
     for name, group in {
         "right answers": accepted[RIGHT],
         "wrong answers": accepted[~RIGHT],
@@ -100,6 +103,38 @@ def test_empty_groups(report, detector, case):
         "one row": (TEST[:1], predicted[:1], "of 1 right answers"),
     }[case]
     assert text in report(detector, rows, labels)
+
+
+def test_unlabelled_traffic_is_set_beside_the_held_out_rows(report, detector):
+    quiet = report(detector, labels=None)
+    assert "<strong>no change</strong>" in quiet
+    assert "may not hold" not in quiet
+    rows = NOVEL[np.argsort(TEST.logits.argmax(1) != 1)[:250]]
+    ids, names = np.array(["a long text"] * 250), np.array(["a", "<b>$_$", "c"])
+    page = report(detector, rows, None, ids=ids, class_names=names)
+    held_out, labels = blobs(600, seed=1, noise=2.5)
+    before = np.mean(held_out.logits.argmax(1) == labels)
+    now, ones = jaxuq.estimate_accuracy(detector, rows), rows.logits.argmax(1) == 1
+    opening = [
+        f"about {now.accuracy:.0%}",
+        f"was right on {before:.0%}",
+        "Inputs are less familiar",
+        f"{ones.mean():.0%} are “&lt;b&gt;$_$”",
+        "at least 90% are accepted. It may not hold",
+        "<h3>Scores",
+        "<h3>Mix of answers",
+        'class="dataframe ids text2 text3',
+    ]
+    assert sorted(opening, key=page.index) == opening
+
+
+@pytest.mark.parametrize("thresholds", [[-9.0], [0.123], [9.0], [-0.51, 0.77]])
+def test_the_histogram_keeps_rows_on_their_side(thresholds):
+    raw = np.r_[np.random.default_rng(0).normal(size=995), -10, -10, -10, 10, 10]
+    (axes,) = charts._histograms({"rows": raw}, np.array(thresholds)).axes
+    shares, edges, _ = axes.patches[0].get_data()
+    for x in thresholds:
+        assert shares[edges[1:] <= x].sum() == pytest.approx(np.mean(raw < x))
 
 
 def test_thresholds_for_each_class(report, detector):
