@@ -59,7 +59,7 @@ def label_sets(
     yield "default", np.stack(at_every_level(detector, test.activations), axis=-1)
 
     spare, tested = (
-        np.exp(ranking.tempered(rows.activations.logits, held_out))
+        np.exp(ranking.tempering(held_out)(rows.activations.logits))
         for rows in (held_out, test)
     )
     for name in ("lac", "aps", "raps", "top_k"):

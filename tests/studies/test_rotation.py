@@ -38,7 +38,11 @@ def test_the_study(command, tiny, tmp_path, turn):
     pd.testing.assert_series_equal(overall["confidence"].sort_index(), means, rtol=1e-4)
     assert overall["accuracy"]["upright", 2] > overall["accuracy"]["turned", 2]
     assert overall["logit_norm"]["upright", 2] > overall["logit_norm"]["upright", 1]
-    assert len(angles) == 3 * 4
+    assert len(angles) == 3 * 7
+    claims = study.claims(angles).set_index(["angle", "method"])
+    assert len(claims) == 3 * 5
+    assert claims["gap"][0, study.ESTIMATE] < 0.1
+    assert claims["gap"][90, study.ESTIMATE] < claims["gap"][90, "softmax"]
     latent = angles[angles["method"] == "latent (3, 50)"].set_index("angle")
     assert latent["auroc"][0] == 0.5
     assert latent["accepted"][0] > latent["accepted"][90] + 0.3

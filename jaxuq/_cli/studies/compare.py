@@ -143,7 +143,9 @@ def _experiments(
     def small(name: str, label: int) -> Trial:
         data = problems.PROBLEMS[name].data
         junk = images.junk(data, values.development)
-        return problems.trial(name, load(data), label, out, values.captured, junk)
+        shifted = functools.partial(images.shifted, data, values.development)
+        inputs = values.captured, junk, shifted
+        return problems.trial(name, load(data), label, out, *inputs)
 
     for done, (name, split) in enumerate(cells, 1):
         if problem := problems.PROBLEMS.get(name):

@@ -27,7 +27,7 @@ def define(values: flags.FlagValues) -> None:
     study_flags.define_study(
         values,
         arch="4x256",
-        methods="latent,softmax,mc_dropout,ensemble",
+        methods="default,latent,softmax,mc_dropout,ensemble,mc_dropout_mean,ensemble_mean",
         out="results/rotation",
     )
 
@@ -63,7 +63,8 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
         say(f"epoch {len(frames)} of {values.epochs}")
     points = pd.concat(frames, ignore_index=True)
     summary = study.summarise(points)
-    angles = study.by_angle(dataset, settings, [*range(0, 180, values.step), 180], say)
+    steps = [*range(0, 180, values.step), 180]
+    angles = study.by_angle(dataset, settings, steps, say, out)
 
     with results.publish(out, say) as scratch:
         for name, rows in {
@@ -93,4 +94,7 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     print(f"\n{_table(ends, ['epoch', 'view'], titles)}\n")
     titles = {"accepted": "Accepted", "accuracy_accepted": "Accuracy of those"}
     print(_table(angles[angles["angle"] % 45 == 0], ["angle", "method"], titles))
+    gaps = study.claims(angles).groupby("method", sort=False)["gap"].mean()
+    titles = {"gap": "Mean gap of stated and true accuracy"}
+    print(f"\n{_table(gaps.reset_index(), ['method'], titles)}")
     print(f"\nWrote the numbers, the scatter plots and two summary figures in {out}")

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from jaxuq._studies.compare import resume
+from jaxuq._studies.compare import resume, shift
 from jaxuq._studies.compare.ranking import QUESTIONS, UNLABELLED
 from jaxuq._studies.holdout.detectors import OURS
 from jaxuq._studies.reporting import tables
@@ -105,7 +105,12 @@ def _ranking(rows: pd.DataFrame) -> list[str]:
 
 def text(rows: pd.DataFrame) -> str:
     """Every table that the rows are enough for."""
-    makers = {"auroc": _ranking, "junk": _junk, "few_rows": _few_rows}
+    makers = {
+        "auroc": _ranking,
+        "junk": _junk,
+        "few_rows": _few_rows,
+        "shift": shift.text,
+    }
     asked = [x for x in makers if (rows["question"] == x).any()]
     found = (table for x in asked for table in makers[x](rows[rows["question"] == x]))
     return "\n\n".join(found) + "\n"

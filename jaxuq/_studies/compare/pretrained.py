@@ -17,13 +17,14 @@ from jaxuq._core.types import Activations, InputError, PyTree
 from jaxuq._io.arrays import read_arrays
 from jaxuq._io.files import atomic
 from jaxuq._studies.compare.trial import Rows, Trial, cached
-from jaxuq._studies.data import corpora, junk
+from jaxuq._studies.data import corpora, junk, shifts
 from jaxuq._studies.data.corpora import NOVEL, Corpus
 from jaxuq._studies.models import backbone, distilbert, hub, minilm, transfer
 
 _SIDE = 98
 _NOVEL_EVERY = 4
 _DEVELOPMENT_ROWS = 300  # The most of SST-2 to fit on, which leaves 400 to test.
+_SHIFTED_ROWS = 576  # Of which a split knows over 400.
 
 
 class Problem(NamedTuple):
@@ -142,21 +143,38 @@ class Library:
         encode, last, key = self._encoder(name, corpus if problem.tuned else whole)
         found = cached(self._path(name, *key), lambda: encode(whole.inputs))
 
+        def encoded(what: str, inputs: np.ndarray) -> Activations:
+            digest = hashlib.sha256(inputs.data).hexdigest()
+            path = self._path(f"{name}_{what}", *key, digest)
+            return cached(path, lambda: encode(inputs))
+
         seed = int(developing)
         if problem.data == "cifar100":
             familiar = whole.inputs[whole.rows("train" if developing else "test")]
             kinds, inputs = junk.IMAGES, junk.images(familiar, seed)
         else:
             kinds, inputs = junk.TEXTS, junk.texts(seed)
-        digest = hashlib.sha256(inputs.data).hexdigest()
-        odd = cached(self._path(f"{name}_junk", *key, digest), lambda: encode(inputs))
+        odd = encoded("junk", inputs)
 
-        if not (problem.tuned or problem.rows):
+        if frozen := not (problem.tuned or problem.rows):
             found, odd = self._with_head(found, used, last), Activations(odd.layers)
         train, held_out, test = map(
             Rows(found, used.labels).take, map(used.rows, corpora.PARTS)
         )
-        return Trial(train, held_out, test, last).with_junk(odd, kinds, seed)
+        trial = Trial(train, held_out, test, last).with_junk(odd, kinds, seed)
+
+        def shifted() -> dict[str, Rows]:
+            rng = np.random.default_rng(0)
+            tested = np.flatnonzero((used.parts == "test") & (whole.labels != NOVEL))
+            pool = rng.permutation(tested)[:_SHIFTED_ROWS]
+            kinds = shifts.shifted(whole.inputs[pool], developing)
+            found = encoded("shift", np.concatenate([*kinds.values()]))
+            found = trial.head(rng)(found.layers) if frozen else found
+            rows = Rows(found, np.tile(used.labels[pool], len(kinds)))
+            parts = np.split(np.flatnonzero(rows.known), len(kinds))
+            return dict(zip(kinds, map(rows.take, parts), strict=True))
+
+        return trial._replace(shifted=shifted)
 
     def _path(self, name: str, *inputs: object) -> Path:
         fingerprint = hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]

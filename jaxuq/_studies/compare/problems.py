@@ -17,7 +17,7 @@ from jaxuq._core.types import Activations, InputError
 from jaxuq._io.arrays import read_arrays
 from jaxuq._io.files import atomic
 from jaxuq._studies.compare.trial import Rows, Trial
-from jaxuq._studies.data import junk, sources
+from jaxuq._studies.data import junk, shifts, sources
 from jaxuq._studies.data.datasets import Dataset, Split, digest, hold_out
 from jaxuq._studies.models import backbone, hub
 from jaxuq._studies.models.model import CNN, MLP, activations
@@ -27,6 +27,7 @@ from jaxuq._studies.models.training import Recipe
 FASHION = "/usr/share/datasets/fashion-mnist"  # Where Debian's package puts it.
 _BACKBONE_ROWS = 12_000, 5_000  # The first training and test images.
 _HELD_OUT_SHARE = 4  # One in so many of the known classes' test images.
+_SHIFTED_ROWS = 640  # The same in every split, which tests over 400 of them.
 
 
 class Problem(NamedTuple):
@@ -87,9 +88,25 @@ class Library:
         dataset = self._images(data)
         familiar = (dataset.train if developing else dataset.test).images
         pixels = junk.images(familiar.reshape(-1, *dataset.shape), int(developing))
+        return self._inputs(data, dataset, "junk", pixels)
+
+    def shifted(
+        self, data: str, developing: bool, rows: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """These test `rows` under each kind of shift, likewise."""
+        dataset = self._images(data)
+        test = (development(dataset) if developing else dataset).test
+        kinds = shifts.shifted(
+            test.images[rows].reshape(-1, *dataset.shape), developing
+        )
+        return {k: self._inputs(data, dataset, "shift", x) for k, x in kinds.items()}
+
+    def _inputs(
+        self, data: str, dataset: Dataset, what: str, pixels: np.ndarray
+    ) -> np.ndarray:
         if data != "features":
             return pixels.reshape(len(pixels), -1)
-        name = f"junk-{hashlib.sha256(pixels.data).hexdigest()[:12]}"
+        name = f"{what}-{hashlib.sha256(pixels.data).hexdigest()[:12]}"
         return self._features(dataset, name, pixels)
 
     def _images(self, data: str) -> Dataset:
@@ -120,6 +137,7 @@ def trial(
     out: Path,
     captured: bool = False,
     junk_inputs: np.ndarray | None = None,
+    shifted_inputs: Callable[[np.ndarray], dict[str, np.ndarray]] = lambda _: {},
 ) -> Trial:
     """The activations of the problem `name`, trained without the class `label`.
 
@@ -145,7 +163,16 @@ def trial(
     known = np.random.default_rng(0).permutation(np.flatnonzero(rest.known))
     spare = known[::_HELD_OUT_SHARE]
     tested = np.delete(np.arange(len(rest.labels)), spare)
-    found = Trial(train, rest.take(spare), rest.take(tested), last)
+
+    def shifted() -> dict[str, Rows]:
+        pool = np.random.default_rng(1).permutation(len(rest.labels))[:_SHIFTED_ROWS]
+        kept = rest.known[pool] & ~np.isin(pool, spare)
+        return {
+            kind: Rows(jax.device_get(forward(x)), rest.labels[pool]).take(kept)
+            for kind, x in shifted_inputs(pool).items()
+        }
+
+    found = Trial(train, rest.take(spare), rest.take(tested), last, shifted=shifted)
     if junk_inputs is None:
         return found
     return found.with_junk(jax.device_get(forward(junk_inputs)), junk.IMAGES, 0)

@@ -1,4 +1,4 @@
-"""What every problem asks: the three AUROCs, junk, and few training rows."""
+"""What every problem asks: the three AUROCs, junk, few training rows, and shift."""
 
 from collections.abc import Iterator
 
@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 import jaxuq
-from jaxuq._studies.compare import ranking, resume
+from jaxuq._studies.compare import ranking, resume, shift
 from jaxuq._studies.compare.experiment import Experiment
 
-NAMES = ("auroc", "junk", "few_rows")
+NAMES = ("auroc", "junk", "few_rows", "shift")
 _COVERAGE = 0.9
 
 
@@ -43,4 +43,6 @@ def rows(question: str, method: str, experiment: Experiment) -> list[resume.Row]
         return experiment.rows(question, method, junk, resume.code_digest())
     if question == "few_rows" and method == "default":
         return experiment.rows(question, method, ranking.few_rows)
+    if question == "shift" and method == "default":
+        return experiment.rows(question, method, shift.measure)
     return []

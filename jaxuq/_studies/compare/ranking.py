@@ -23,17 +23,19 @@ _FEW_ROWS = (5, 20)
 _DRAWS = 200
 
 
-def tempered(logits: Array, held_out: Rows) -> np.ndarray:
-    """Log-probabilities at the temperature that suits the held-out rows best."""
-    spare, tested = (
-        np.asarray(CLASSES.canonical(np.asarray(x)), float)
-        for x in (held_out.activations.logits, logits)
-    )
-    truth = np.arange(len(spare)), held_out.labels
+def tempering(held_out: Rows) -> Callable[[Array], np.ndarray]:
+    """From logits to log-probabilities, at the best temperature for held-out rows."""
+
+    def at(log_temperature: float, logits: Array) -> np.ndarray:
+        logits = np.asarray(CLASSES.canonical(np.asarray(logits)), float)
+        return log_softmax(logits / np.exp(log_temperature), axis=1)
+
+    spare, labels = held_out
     best = scipy.optimize.minimize_scalar(
-        lambda t: -log_softmax(spare / np.exp(t), axis=1)[truth].mean(), bounds=(-7, 7)
+        lambda t: -at(t, spare.logits)[np.arange(len(labels)), labels].mean(),
+        bounds=(-7, 7),
     )
-    return log_softmax(tested / np.exp(best.x), axis=1)
+    return functools.partial(at, best.x)
 
 
 def aurocs(scores: Callable[[Detect], Array], test: Rows) -> resume.Row:
@@ -93,7 +95,7 @@ def _mahalanobis(method: str, experiment: Experiment) -> Iterator[resume.Row]:
 
 def measure(method: str, experiment: Experiment) -> Iterator[resume.Row]:
     """The rows of `method`. A peer is given the layers and settings that suit it."""
-    train, held_out, test, last, _ = experiment.trial()
+    train, held_out, test, last, *_ = experiment.trial()
     count, width = train.activations.layers[last].shape
     if method.startswith("mahalanobis"):
         yield from _mahalanobis(method, experiment)
@@ -124,7 +126,7 @@ def measure(method: str, experiment: Experiment) -> Iterator[resume.Row]:
         name = UNLABELLED if method == "default" else method
         yield {"method": name, **_ranks(experiment.fitted(method), test)}
     if method == "softmax" and held_out:
-        log_p = np.sort(tempered(test.activations.logits, held_out))
+        log_p = np.sort(tempering(held_out)(test.activations.logits))
         odds = log_p[:, -1] - logsumexp(log_p[:, :-1], axis=1)
         yield {
             "method": TEMPERED,

@@ -46,6 +46,7 @@ class Trial(NamedTuple):
       held_out: Rows that the model was not trained on, if there are any.
       last: The name of the layer that the logits are computed from.
       junk: For each kind of junk, the model's activations on it.
+      shifted: Computes, for each kind of shift, some known test rows under it.
     """
 
     train: Rows
@@ -53,14 +54,11 @@ class Trial(NamedTuple):
     test: Rows
     last: str
     junk: Mapping[str, Activations] = MappingProxyType({})
+    shifted: Callable[[], Mapping[str, Rows]] = dict
 
-    def with_junk(self, found: Activations, kinds: Sequence[str], seed: int) -> "Trial":
-        """Adds `found`, which has `ROWS` of each kind, and two kinds of bad embeddings.
-
-        Those are zeros and familiar rows times 1,000, in every layer. Where logits are
-        missing, the linear head is recovered from the training rows by least squares.
-        """
-        rng, train = np.random.default_rng(seed), self.train.activations
+    def head(self, rng: np.random.Generator) -> Callable[..., Activations]:
+        """Adds logits to layers, by least squares on a sample of the training rows."""
+        train = self.train.activations
         sample = jax.device_get(train)[rng.permutation(len(train.logits))[:_HEAD_ROWS]]
         x, y = (np.asarray(x, float) for x in (sample.layers[self.last], sample.logits))
         kernel = np.linalg.lstsq(x - x.mean(0), y - y.mean(0), rcond=1e-5)[0]
@@ -69,6 +67,15 @@ class Trial(NamedTuple):
             logits = (layers[self.last] - x.mean(0)) @ kernel + y.mean(0)
             return Activations(layers, logits.astype(np.float32))
 
+        return with_logits
+
+    def with_junk(self, found: Activations, kinds: Sequence[str], seed: int) -> "Trial":
+        """Adds `found`, which has `ROWS` of each kind, and two kinds of bad embeddings.
+
+        Those are zeros and familiar rows times 1,000, in every layer.
+        """
+        rng = np.random.default_rng(seed)
+        with_logits = self.head(rng)
         found = found if found.logits is not None else with_logits(found.layers)
         junk = {kind: found[i * ROWS : (i + 1) * ROWS] for i, kind in enumerate(kinds)}
         known = np.resize(rng.permutation(np.flatnonzero(self.test.known)), ROWS)
@@ -78,7 +85,7 @@ class Trial(NamedTuple):
         return self._replace(junk=junk)
 
     def digest(self) -> str:
-        """A fingerprint of all but the junk, whatever files it came from."""
+        """A fingerprint of all but junk and shifts, whatever files it came from."""
         checksum = hashlib.sha256(self.last.encode())
         for array in jax.tree.leaves((self.train, self.held_out, self.test)):
             checksum.update(np.ascontiguousarray(array).data)

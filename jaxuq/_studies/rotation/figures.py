@@ -7,8 +7,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from jaxuq._studies.reporting.plots import STYLES
-from jaxuq._studies.rotation.study import FIXED_NORM
+from jaxuq._studies.rotation.study import ESTIMATE, FIXED_NORM, claims
 
+_STYLES = STYLES | {"default": ("#CC79A7", "--"), ESTIMATE: ("#CC79A7", "-")}
 _GROUPS = {  # In drawing order, so that the rarest group is on top.
     ("upright", True): ("upright, right", "tab:green"),
     ("turned", False): ("turned, wrong", "tab:orange"),
@@ -83,17 +84,22 @@ def drift(summary: pd.DataFrame, turn: str) -> Figure:
 
 
 def angles(rows: pd.DataFrame) -> Figure:
-    """Each method's accepted share, and its accuracy, from 0° to 180°."""
-    figure = Figure((12, 4), layout="constrained")
+    """Each method's accepted share, its accuracy and what it claims, up to 180°."""
+    figure = Figure((10, 8), layout="constrained")
     titles = {
         "accepted": "Share accepted",
         "accuracy_accepted": "Accuracy of accepted predictions",
         "accuracy": "Accuracy of all predictions",
+        "stated": "Stated accuracy",
     }
-    grid = figure.subplots(1, len(titles), sharey=True)
+    grid, stated = figure.subplots(2, 2, sharey=True).ravel(), claims(rows)
+    for _, own in stated[stated["method"] == ESTIMATE].groupby("method"):
+        grid[-1].fill_between("angle", "low", "high", data=own, fc="#CC79A7", alpha=0.2)
+        grid[-1].plot(own["angle"], own["accuracy"], "k:", lw=2.5, label="truth")
     for axes, (column, title) in zip(grid, titles.items(), strict=True):
-        for name, group in rows.groupby("method", sort=False):
-            colour, dashes = STYLES.get(name.split()[0], (None, "-"))
+        shown = stated if column == "stated" else rows
+        for name, group in shown.groupby("method", sort=False):
+            colour, dashes = _STYLES.get(name.split()[0], (None, "-"))
             values = group[column].astype(float)
             axes.plot(group["angle"], values, f".{dashes}", color=colour, label=name)
         axes.set(
@@ -103,7 +109,6 @@ def angles(rows: pd.DataFrame) -> Figure:
             ylim=(0, 1.02),
         )
         axes.grid(alpha=0.3)
-    figure.legend(
-        *grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=6
-    )
+    keys = {line.get_label(): line for axes in grid for line in axes.lines}
+    figure.legend(handles=[*keys.values()], loc="outside lower center", ncols=5)
     return figure

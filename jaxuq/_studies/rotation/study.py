@@ -1,24 +1,33 @@
 """The rotated-digit study: what a network makes of images at an angle."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
 from scipy import ndimage
 
+import jaxuq
 from jaxuq import metrics
 from jaxuq._baselines.confidence import confidence_uncertainty_from_logits
 from jaxuq._core.types import InputError
 from jaxuq._detector.scoring import evaluate
-from jaxuq._studies.data.datasets import Dataset, Task, hold_out
+from jaxuq._studies.data.datasets import Dataset, Task, digest, hold_out
 from jaxuq._studies.holdout import scorers
 from jaxuq._studies.holdout.settings import Settings
 from jaxuq._studies.holdout.study import prepare, trainer_for
 from jaxuq._studies.models.model import activations
+from jaxuq._studies.models.networks import store_for
+from jaxuq._studies.reporting.measures import Outcome
 from jaxuq._studies.reporting.tables import label
 
+ESTIMATE = "estimate_accuracy"
+_STATING = ("default", "softmax", *scorers.MEANS)  # Their confidence is a probability.
+_HELD_OUT_SHARE = 0.25
 FIXED_NORM = 10.0  # Between upright and rotated MNIST digits' after one epoch.
 MEASURES = [
     "confidence",
@@ -106,25 +115,54 @@ def summarise(points: pd.DataFrame) -> pd.DataFrame:
     return summary.reset_index()
 
 
+def _default(detector: jaxuq.Detector, rows: jaxuq.Activations) -> tuple[Outcome, dict]:
+    """Its confidence is `p_correct`, and it also estimates the accuracy."""
+    verdict, scores, *_ = evaluate(detector, rows)
+    p_correct = jaxuq.assess(detector, rows).p_correct
+    shown = verdict.prediction, p_correct, scores.raw, verdict.accepted
+    found = jaxuq.estimate_accuracy(detector, rows)
+    estimate = {"estimate": found.accuracy, "low": found.low, "high": found.high}
+    return Outcome._make([*jax.device_get(shown), 0.0]), estimate
+
+
 def by_angle(
     dataset: Dataset,
     settings: Settings,
     angles: Sequence[float],
     say: Callable[[str], None],
+    out: Path,
 ) -> pd.DataFrame:
-    """Each method at each angle, on networks trained to the target accuracy.
+    """Each method at each angle, on networks trained to the target and kept in `out`.
 
-    `angles` starts at 0, and `auroc` compares the images at 0 with those at each.
+    `angles` starts at 0, and `auroc` compares the images at 0 with those at each. Some
+    upright test images calibrate the default, and no method is tested on them.
     """
-    task = hold_out(dataset, [])
-    trainer = trainer_for(settings, len(task.classes))
-    evaluator = prepare(trainer, task.train, settings, say)
+    task, as_authors = hold_out(dataset, []), settings.trained_as_authors
+    store = store_for(out, digest(dataset), settings.seed, settings.recipe, as_authors)
+    store /= f"{settings.arch}_{settings.dropout}"
+    trainer = trainer_for(settings, len(task.classes), store)
+    others = tuple(name for name in settings.methods if name != "default")
+    evaluator = prepare(trainer, task.train, replace(settings, methods=others), say)
+    params = next(trainer.members(task.train, 1)).params
+    forward = functools.partial(activations, trainer.model, params)
+    images, labels = task.test
+    spare = np.random.default_rng(0).random(len(labels)) < _HELD_OUT_SHARE
+    spare &= labels >= 0
+    if has_default := "default" in settings.methods:
+        guard = scorers.fit_on(trainer.model, params, task.train, "default")
+        guard = jaxuq.calibrate(guard, forward(images[spare]), labels=labels[spare])
+
+    def outcomes(images: np.ndarray) -> Iterator[tuple[str, Outcome, dict]]:
+        if has_default:
+            yield "default", *_default(guard, forward(images))
+        for entry, outcome in evaluator.evaluate(images):
+            yield label(entry.method, entry.alpha, entry.beta), outcome, {}
+
     rows = []
     upright: dict[str, np.ndarray] = {}
     for angle in angles:
-        for entry, outcome in evaluator.evaluate(rotated(dataset, angle)):
-            name = label(entry.method, entry.alpha, entry.beta)
-            correct = outcome.prediction == task.test.labels
+        for name, outcome, estimate in outcomes(rotated(dataset, angle)[~spare]):
+            correct = outcome.prediction == labels[~spare]
             kept = correct[outcome.accepted]
             rows.append(
                 {
@@ -136,7 +174,17 @@ def by_angle(
                     "auroc": metrics.auroc(
                         upright.setdefault(name, outcome.raw), outcome.raw
                     ),
+                    "stated": outcome.confidence.mean() if name in _STATING else np.nan,
+                    **estimate,
                 }
             )
         say(f"scored at {angle:g}°")
     return pd.DataFrame(rows)
+
+
+def claims(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `by_angle` that state an accuracy, and the estimate as one more."""
+    own = rows[rows["method"] == "default"]
+    estimated = own.assign(method=ESTIMATE, stated=own.get("estimate"))
+    found = pd.concat([estimated, rows], ignore_index=True).dropna(subset="stated")
+    return found.assign(gap=(found["stated"] - found["accuracy"]).abs())

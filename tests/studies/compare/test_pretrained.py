@@ -72,7 +72,7 @@ def test_the_temperature_is_recovered():
     logits = random.normal(0, 2, (20_000, 5))
     labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
     held_out = Rows(jaxuq.Activations({}, 3 * logits), labels)
-    found = np.exp(ranking.tempered(3 * logits[:50], held_out))
+    found = np.exp(ranking.tempering(held_out)(3 * logits[:50]))
     np.testing.assert_allclose(found, softmax(logits[:50], 1), atol=0.01)
 
 
