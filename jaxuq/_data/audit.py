@@ -74,7 +74,7 @@ def check_label_order(labels: np.ndarray, predicted: np.ndarray) -> None:
     sizes = np.bincount(labels[half])
     shares = counts / (sizes[pairs // classes] + 4)  # Less for a class of few rows.
     true, taken = np.divmod(pairs[np.argsort(-shares, kind="stable")], classes)
-    mutual = np.intersect1d(*(np.unique(x, True)[1] for x in (true, taken)))
+    mutual = np.intersect1d(np.unique(true, True)[1], np.unique(taken, True)[1])
     moves = {k: j for k, j in zip(true[mutual], taken[mutual], strict=True) if k != j}
     # A hard class may always be taken for another. So few moves must form cycles.
     is_few = 2 * len(moves) <= np.count_nonzero(sizes)
