@@ -150,7 +150,7 @@ class LatentDistances(ByClass):
 
     def _working_values(self, rows: int, layers: int, classes: int) -> int:
         distances = min(rows * classes * (3 + layers), 2 * _VALIDATION_DISTANCES)
-        return 2 * rows * classes + 5 * distances
+        return max(2 * rows * classes, 5 * distances)  # The fit, then its validation.
 
     def fit(self, sample: Sample) -> State:
         counts = self._correct_counts(sample, self.rows)
