@@ -1,6 +1,7 @@
 """A fitted detector."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +40,7 @@ class ClassCalibration(NamedTuple):
 class Profile(NamedTuple):
     """The held-out rows, as new traffic is compared with them."""
 
-    scores: dict[str, Array]  # [n], of "novelty" and of "errors", each ascending
+    scores: Mapping[str, Array]  # [n], of "novelty" and of "errors", each ascending
     classes: Array | None  # [classes], how many were predicted as each
     accuracy: Array | None  # [1]
 

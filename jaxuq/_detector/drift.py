@@ -145,7 +145,9 @@ def _bets(name: str, detector: Detector, false_alarm: float, repeats: int) -> Be
     bounds = np.where(rest > 0, special.betainccinv(ranks, rest, risk), 1)[:, None]
     gains = np.broadcast_arrays(1 - _FRACTIONS, 1 - _FRACTIONS + _FRACTIONS / bounds)
     goal = 2 / false_alarm * gains[0].size  # Every bet has stakes of 1 in all.
-    return Bets(levels, np.float32(np.log(gains) / repeats), np.float32(np.log(goal)))
+    return Bets(
+        levels, (np.log(gains) / repeats).astype("f4"), np.log(goal).astype("f4")
+    )
 
 
 def watch(
@@ -212,7 +214,7 @@ def _log_stake(row: Array) -> jax.Array:
 
 def _watched(
     detector: Detector, rows: path.Rows, names: tuple[Any, ...]
-) -> tuple[dict[str, Array], Array]:
+) -> tuple[dict[str, jax.Array], Array]:
     """What each test reads of each row, and whether the row counts."""
     found = judge(detector, rows)
     read = {

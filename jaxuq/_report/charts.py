@@ -73,8 +73,8 @@ def _histograms(scores: dict[str, np.ndarray], thresholds: np.ndarray) -> Figure
     edges = _edges(scores, thresholds)
     for name, raw in scores.items():
         shares = np.histogram(raw.clip(edges[0], edges[-1]), edges)[0] / len(raw)
-        style = {"fill": name == _HELD_OUT, "color": _COLOURS[name], "lw": 1.6}
-        axes.stairs(shares, edges, label=name, **style)
+        colour, fill = _COLOURS[name], name == _HELD_OUT
+        axes.stairs(shares, edges, fill=fill, color=colour, lw=1.6, label=name)
     _mark(axes, thresholds)
     return _with_legend(axes)
 
@@ -90,8 +90,8 @@ def _class_mix(mix: pd.DataFrame) -> Figure:
     places, names = np.arange(len(mix)), mix.index.astype(str).str[:_LONGEST_NAME]
     axes.bar(places, mix["held_out"], color=_COLOURS[_HELD_OUT], label=_HELD_OUT)
     axes.bar(places, mix["rows"], 0.4, color=_COLOURS[UNLABELLED], label=UNLABELLED)
-    tilt = {"rotation": 40, "ha": "right"} if names.str.len().max() > 3 else {}
-    axes.set_xticks(places, names, parse_math=False, **tilt)
+    tilt, side = (40, "right") if names.str.len().max() > 3 else (0, "center")
+    axes.set_xticks(places, names, parse_math=False, rotation=tilt, ha=side)
     return _with_legend(axes)
 
 
