@@ -42,7 +42,7 @@ def test_the_study(command, tiny, tmp_path, turn):
     claims = study.claims(angles).set_index(["angle", "method"])
     assert len(claims) == 3 * 5
     assert claims["gap"][0, study.ESTIMATE] < 0.1
-    assert claims["gap"][90, study.ESTIMATE] < claims["gap"][90, "softmax"]
+    assert claims["stated"][90, study.ESTIMATE] < claims["stated"][0, study.ESTIMATE]
     latent = angles[angles["method"] == "latent (3, 50)"].set_index("angle")
     assert latent["auroc"][0] == 0.5
     assert latent["accepted"][0] > latent["accepted"][90] + 0.3
