@@ -53,7 +53,7 @@ def test_the_readmes_table_is_that_of_the_committed_rows(problem):
 
 def test_the_readmes_saving_is_that_of_the_committed_rows():
     assert f"{leads.savings(SETS, 'matched_size').mean():.0%} smaller" in README
-    assert f"{-leads.savings(SETS, 'size').mean():.0%} larger" in README
+    assert f"{leads.savings(SETS, 'size').mean():.0%} smaller when" in README
 
 
 @pytest.mark.parametrize(
