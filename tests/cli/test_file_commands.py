@@ -524,13 +524,13 @@ def test_without_a_terminal_nothing_but_the_result_is_printed(command):
     assert command("score", "guard", "test.npz").err == ""
 
 
-NAMES = np.array(["owl", "cat", "dog"])
+ANIMALS = np.array(["owl", "cat", "dog"])
 
 
 @pytest.mark.parametrize("argument", ["--held_out=other.npz", "other.npz"])
 def test_class_names_in_another_order_name_both_files(refusal, argument):
-    write("train.npz", TRAIN, labels=LABELS, class_names=NAMES)
-    write("other.npz", TEST, labels=2 - TEST_LABELS, class_names=NAMES[::-1])
+    write("train.npz", TRAIN, labels=LABELS, class_names=ANIMALS)
+    write("other.npz", TEST, labels=2 - TEST_LABELS, class_names=ANIMALS[::-1])
     message = refusal("fit", "train.npz", argument)
     assert all(x in message for x in ("train.npz", "other.npz", "'owl'", "'dog'"))
 
