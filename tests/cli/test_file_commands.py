@@ -105,10 +105,10 @@ def test_keep_needs_no_usable_labels(command, refusal, labels):
     assert "label" in refusal(*fit, "--max_error=0.1")
 
 
-NAMES = np.array(["=web", "<app>"])[np.arange(200) % 2]
+SOURCES = np.array(["=web", "<app>"])[np.arange(200) % 2]
 
 
-@pytest.mark.parametrize("groups", [NAMES, np.arange(200)[:, None] % 2])
+@pytest.mark.parametrize("groups", [SOURCES, np.arange(200)[:, None] % 2])
 def test_groups_reach_the_thresholds_the_table_and_the_page(command, refusal, groups):
     write("held.npz", HELD_OUT, labels=HELD_OUT_LABELS, Groups=groups)
     command("fit", "train.npz", "--method=softmax", "--held_out=held.npz", "--out=g")
@@ -141,10 +141,10 @@ def test_a_wide_array_named_groups_is_still_a_layer(command):
 
 
 def test_one_file_is_split_as_the_library_would(command, refusal):
-    write("held.npz", HELD_OUT, labels=HELD_OUT_LABELS, groups=NAMES)
+    write("held.npz", HELD_OUT, labels=HELD_OUT_LABELS, groups=SOURCES)
     command("fit", "held.npz", "--split", "--method=margin", "--keep=0.9", "--out=g")
     expected = jaxuq.fit_and_calibrate(
-        HELD_OUT, HELD_OUT_LABELS, jaxuq.Margin(), keep=0.9, groups=NAMES
+        HELD_OUT, HELD_OUT_LABELS, jaxuq.Margin(), keep=0.9, groups=SOURCES
     )
     np.testing.assert_array_equal(jaxuq.load("g").raw_threshold, expected.raw_threshold)
     assert "takes one file" in refusal("fit", "held.npz", "test.npz", "--split")
