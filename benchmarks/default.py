@@ -44,16 +44,19 @@ def main(case: Case) -> None:
         "default, 8 patches": lambda: guarded(params, fewer, images),
         "latent": lambda: guarded(params, latent, images),
         "ensemble of 10": lambda: scorers.ensemble_votes(model, stacked, images),
+    }
+    slow = {
+        "forward": contenders["forward"],
         "MC-dropout": lambda: scorers.mc_dropout_votes(model, params, images, key, 100),
     }
-    colds = [timed(work)[1] for work in contenders.values()]
-    times = race(3, *contenders.values())
-    for name, seconds, cold in zip(contenders, times, colds, strict=True):
-        print(
-            f"  {name:28}{seconds:7.3f} s ({cold:5.1f} s cold): "
-            f"{seconds / times[0]:5.1f} forward passes, "
-            f"{seconds / times[-1]:.3f} of MC-dropout"
-        )
+    for rounds, works in ((7, contenders), (1, slow)):
+        colds = [timed(work)[1] for work in works.values()]
+        times = race(rounds, *works.values())
+        for name, seconds, cold in zip(works, times, colds, strict=True):
+            print(
+                f"  {name:28}{seconds:7.3f} s ({cold:5.1f} s cold): "
+                f"{seconds / times[0]:5.1f} forward passes"
+            )
 
     def repeated(work: Work) -> Work:
         jax.block_until_ready(work())

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import linalg
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
@@ -33,12 +32,12 @@ def _leading(centred: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The largest variances and their axes. Few wide rows need no covariance."""
     rows, width = centred.shape
     if count <= rows < width / 2:
-        _, values, axes = linalg.svd(centred, full_matrices=False)
+        _, values, axes = np.linalg.svd(centred, full_matrices=False)
         return np.square(values[:count], dtype=np.float64) / rows, axes[:count].T
     covariance = (centred.T @ centred).astype(np.float64) / rows
-    leading = max(width - count, 0), width - 1
-    variances, axes = linalg.eigh(covariance, subset_by_index=leading)
-    return variances[::-1].clip(0), axes[:, ::-1]
+    # SciPy has a BLAS of its own, whose threads would compete with NumPy's.
+    variances, axes = np.linalg.eigh(covariance)
+    return variances[::-1][:count].clip(0), axes[:, ::-1][:, :count]
 
 
 def fit(rows: np.ndarray, dimensions: int) -> Principal:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
@@ -36,7 +35,7 @@ def fit(groups: list[np.ndarray], *, shared: bool) -> Gaussians:
     ridge = _RIDGE * (variance + np.square(means).mean()) + 1e-16
 
     def whitener(covariance: np.ndarray) -> np.ndarray:
-        return linalg.inv(linalg.cholesky(covariance + ridge * np.eye(width)))
+        return np.linalg.inv(np.linalg.cholesky(covariance + ridge * np.eye(width))).T
 
     own = (
         (scatter + prior * pooled) / (len(rows) + prior)

@@ -177,7 +177,8 @@ def fit(
         )
 
     scale, shared = np.concatenate(scales), classes > _MOST_COVARIANCES
-    scaled = np.hstack(coordinates) * scale[None]
+    scaled = np.hstack(coordinates)
+    scaled *= scale[None]
     most = min(_MOST_AXES if shared else _THEIR_AXES, max(len(used) // 4, 1))
     axes, variances = _joined_axes(scaled, most)
     joined = scaled @ axes
