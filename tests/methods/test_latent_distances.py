@@ -168,7 +168,7 @@ def test_the_scores_are_those_of_the_manual(detector):
     odds = np.where(odds > 0, odds, -np.log1p(abs(odds)))
     expected = (
         errors - state.classifier.threshold,
-        -np.logaddexp(-familiar, -12 * slack),
+        -np.logaddexp(-familiar, -12 * (slack + 1)),
         -np.logaddexp(-odds, 1 - 12 * slack) - state.threshold,
     )
     for detect, scores in zip(QUESTIONS, expected, strict=True):

@@ -241,11 +241,13 @@ class LatentDistances(ByClass):
         # Far past the limit of the support, every class is as likely as any other.
         second /= 1 + jnp.square(jnp.minimum(slack, 0))[:, None]
         second = jnp.where(outputs.masked(activations.logits), outputs.MASKED, second)
+        # Familiar rows come near the limit too, so only rows well past it are novel.
+        familiar = _soft_minimum(familiar, _JUNK_SLOPE * (slack + 1))
         return Scores(
             jnp.asarray(raw),
             dict(zip(sorted(state.geometry.layers), parts.T, strict=True)),
             errors=jnp.asarray(errors - state.classifier.threshold),
-            novelty=jnp.asarray(_soft_minimum(familiar, _JUNK_SLOPE * slack)),
+            novelty=jnp.asarray(familiar),
             log_probabilities=jax.nn.log_softmax(second),
             support=jnp.asarray(slack),
         )
