@@ -152,7 +152,7 @@ def test_a_dead_unit_that_wakes_gains_no_trust(method):
     detector = jaxuq.fit(train, LABELS, method)
     before, after = (raw(detector, x) for x in (asleep, awake))
     assert np.isfinite(after).all()
-    if not jax.tree.leaves(detector) or getattr(method, "relative", False):
+    if not jax.tree.leaves(detector._state) or getattr(method, "relative", False):
         np.testing.assert_array_equal(after, before)
     elif isinstance(method, jaxuq.TrustScore):
         assert (after < before)[TEST.logits.argmax(1) == blobs(seed=1)[1]].all()

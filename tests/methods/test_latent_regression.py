@@ -69,9 +69,11 @@ def test_familiar_rows_are_accepted_and_distant_ones_are_not(detector):
 
 def test_rows_that_are_badly_predicted_vouch_for_nothing():
     far, far_targets = curve(100, seed=3, shift=6)
-    rows = jax.tree.map(lambda *xs: np.concatenate(xs), TRAIN, far)
+    # They are well under the 5% of rows that the threshold leaves out, in any fold.
+    train, targets = curve(4000)
+    rows = jax.tree.map(lambda *xs: np.concatenate(xs), train, far)
     accepted = [
-        jaxuq.accept(jaxuq.fit(rows, np.vstack([TARGETS, y]), METHOD), far).mean()
+        jaxuq.accept(jaxuq.fit(rows, np.vstack([targets, y]), METHOD), far).mean()
         for y in (far.logits, far_targets + 50)
     ]
     assert accepted[0] > 0.8
