@@ -3,6 +3,7 @@
 #   ./launch.sh [flags]          the held-out-digit study
 #   ./launch.sh COMMAND [...]    any `jaxuq` command: paper, rotation, fit, ...
 #   ./launch.sh test [...]       the tests
+#   ./launch.sh docs             builds the manual, as site/index.html
 #   ./launch.sh lock [--upgrade] writes requirements.lock from pyproject.toml
 # Set PYTHON to choose the interpreter that .venv is first made from.
 set -euo pipefail
@@ -63,12 +64,25 @@ case ${1:-} in
     exec "$bin/python" -m pytest --numprocesses=auto --maxprocesses=4 \
       --dist=worksteal "${@:2}"
     ;;
+  docs)
+    install docs --group docs
+    cd "$root"
+    # The pages keep their places in the tree, so one link serves it and the site.
+    rm -rf build/pages
+    mkdir -p build/pages
+    tar -cf - README.md CHANGELOG.md LICENSE docs examples/*.py \
+      jaxuq/_studies/data/*/README.md jaxuq/_studies/models/hub.py |
+      tar -xf - -C build/pages
+    PATH=$bin:$PATH "$bin/zensical" build --clean --strict
+    echo "Open $root/site/index.html"
+    exit
+    ;;
   lock)
     get_uv
     cd "$root"
     exec "$uv" pip compile --quiet --universal --python-version 3.11 --no-annotate \
       --custom-compile-command './launch.sh lock' pyproject.toml --all-extras \
-      --group dev --output-file requirements.lock "${@:2}"
+      --group dev --group docs --output-file requirements.lock "${@:2}"
     ;;
 esac
 

@@ -7,16 +7,18 @@ keras-hub installs TensorFlow for its tokenizers, so give it an environment of i
     KERAS_BACKEND=jax hub/bin/python examples/keras_preset.py
 """
 
+from pathlib import Path
 from typing import Any
 
 import jax
 import keras_hub
 import numpy as np
+import pandas as pd
 
 import jaxuq
-from jaxuq._studies.data.corpora import NOVEL, clinc150
 
 PRESET = "hf://sentence-transformers/all-MiniLM-L6-v2"
+DATA = Path(__file__).parents[1] / "jaxuq/_studies/data/intents/clinc150.csv.gz"
 INTENTS = 15
 
 
@@ -25,17 +27,18 @@ def main() -> dict[str, float]:
     tokenize = keras_hub.models.BertTextClassifierPreprocessor.from_preset(
         PRESET, sequence_length=24
     )
-    data = clinc150()
+    data = pd.read_csv(DATA)
+    data["label"] = pd.factorize(data["intent"])[0]
 
-    def questions(part: str, wanted: np.ndarray) -> tuple[Any, np.ndarray]:
-        rows = data.rows(part)[wanted[data.rows(part)]]
-        return tokenize(data.inputs[rows].tolist()), data.labels[rows]
+    def questions(split: str, rows: pd.DataFrame) -> tuple[Any, np.ndarray]:
+        rows = rows[rows["split"] == split]
+        return tokenize(rows["text"].tolist()), rows["label"].to_numpy()
 
-    in_scope = (data.labels != NOVEL) & (data.labels < INTENTS)
     (train, labels), (held_out, _), (test, test_labels) = (
-        questions(part, in_scope) for part in ("train", "held_out", "test")
+        questions(split, data[data["label"] < INTENTS])
+        for split in ("train", "val", "test")
     )
-    novel, _ = questions("test", data.labels == NOVEL)
+    novel, _ = questions("oos_test", data)
 
     states = model.predict(train, batch_size=100, verbose=0)["sequence_output"]
     features = jaxuq.pool(states, train["padding_mask"])

@@ -1,8 +1,8 @@
 """The docs' examples run, their links lead somewhere, and their tables are current."""
 
-import inspect
 import re
 import shlex
+import tomllib
 
 import flax.linen as nn
 import jax
@@ -20,7 +20,7 @@ from jaxuq._studies.reporting import tables
 DOCS = ROOT / "docs"
 PAGES = {
     path: path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 }
 
 
@@ -30,7 +30,7 @@ def blocks(text, language):
 
 @pytest.fixture(scope="module")
 def trained():
-    """The names that the README and the guide assume."""
+    """The names that the task pages assume."""
     rows, labels = blobs(4000)
     x = rows.layers["b"]
     model = nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(8), nn.tanh, nn.Dense(3)])
@@ -47,9 +47,16 @@ def trained():
     def train():
         return jax.lax.fori_loop(0, 100, step, model.init(jax.random.key(0), x))
 
+    variables = train()
+    forward = jaxuq.capture(model, variables)
     return {
+        "jax": jax,
+        "jaxuq": jaxuq,
+        "np": np,
         "model": model,
-        "variables": train(),
+        "variables": variables,
+        "forward": forward,
+        "detector": jaxuq.fit(forward(x[:3000]), labels[:3000]),
         "x_train": x[:3000],
         "y_train": labels[:3000],
         "x_held_out": x[3000:3800],
@@ -58,18 +65,65 @@ def trained():
     }
 
 
+@pytest.fixture
+def paste(tmp_path, monkeypatch):
+    """Runs a page's blocks in order, in an empty folder, and gives their names."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(page, **names):
+        names["__name__"] = __name__
+        for code in blocks(PAGES[page], "python"):
+            exec(compile(code, page.name, "exec"), names)
+        return names
+
+    return run
+
+
+def test_the_readme_runs_as_pasted(paste, capsys):
+    paste(ROOT / "README.md")
+    familiar, junk = map(float, capsys.readouterr().out.split())
+    assert familiar == pytest.approx(0.95, abs=0.04)
+    assert junk < 0.01
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(paste, capsys, tmp_path):
+    paste(DOCS / "tutorial.md")
+    shown = "".join(blocks(PAGES[DOCS / "tutorial.md"], "text"))
+    found, expected = (
+        [float(x) for x in re.findall(r"[\d.]+", text)]
+        for text in (capsys.readouterr().out, shown)
+    )
+    assert found == pytest.approx(expected, rel=0.2, abs=4)
+    drawn = {path.name for path in tmp_path.glob("*.png")}
+    assert drawn == {path.name for path in DOCS.glob("figures/tutorial_*")}
+
+
 @pytest.mark.parametrize(
     "page",
-    [p for p, text in PAGES.items() if blocks(text, "python")],
-    ids=lambda p: p.name,
+    [
+        page
+        for page, text in PAGES.items()
+        if blocks(text, "python") and page.stem not in ("README", "tutorial")
+    ],
+    ids=lambda page: page.name,
 )
-def test_python_examples(page, trained, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {**trained, "__name__": __name__}
-    for code in blocks(PAGES[page], "python"):
-        exec(compile(code, page.name, "exec"), names)
-    if page.name in ("README.md", "guide.md"):
+def test_python_examples(page, trained, paste):
+    names = paste(page, **trained)
+    if page.name == "guide.md":
         assert names["accepted"].mean() == pytest.approx(0.95, abs=0.05)
+
+
+def test_planted_labels_are_the_suspects(trained, paste):
+    labels = np.array(trained["y_train"])
+    labels[:30] = (labels[:30] + 1) % 3
+    names = paste(DOCS / "wrong-labels.md", **trained | {"y_train": labels})
+    assert (names["suspects"] < 30).mean() > 0.5
+
+
+def test_the_hub_page_shows_its_example():
+    (code,) = blocks(PAGES[DOCS / "hub.md"], 'py title="examples/distilbert.py"')
+    assert (ROOT / "examples" / "distilbert.py").read_text("utf-8").endswith(code)
 
 
 def test_command_line_examples(command, tmp_path, monkeypatch):
@@ -88,22 +142,23 @@ def test_links_lead_somewhere():
             path = (page.parent / target).resolve()
             assert path.exists(), (page.name, target)
             if anchor:
-                assert (
-                    f"# {anchor.replace('-', ' ')}\n" in path.read_text("utf-8").lower()
-                )
+                headings = re.findall("^#+ (.*)", PAGES[path].lower(), re.MULTILINE)
+                plain = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+                assert anchor in plain, (page.name, target, anchor)
 
 
-@pytest.mark.parametrize("module", [jaxuq, jaxuq.extend, jaxuq.metrics])
-def test_the_reference_has_every_name_with_its_signature(module):
-    for name in set(module.__all__) - {"extend", "metrics"}:
-        value, written = getattr(module, name), f"`{name}"
-        if callable(value) and not inspect.isclass(value):
-            signature = inspect.signature(value)
-            bare = [
-                p.replace(annotation=p.empty) for p in signature.parameters.values()
-            ]
-            written += f"{inspect.Signature(bare)}`"
-        assert written in PAGES[DOCS / "api.md"]
+def test_the_navigation_has_every_page():
+    nav = tomllib.loads((ROOT / "zensical.toml").read_text("utf-8"))["project"]["nav"]
+    assert {ROOT / page for page in jax.tree.leaves(nav)} == set(PAGES)
+
+
+def test_the_reference_has_every_public_name():
+    public = {
+        f"{module.__name__}.{name}"
+        for module in (jaxuq, jaxuq.extend, jaxuq.metrics)
+        for name in set(module.__all__) - {"extend", "metrics"}
+    }
+    assert public <= set(re.findall(r"jaxuq[.\w]+", PAGES[DOCS / "api.md"]))
 
 
 @pytest.mark.parametrize(
@@ -111,20 +166,29 @@ def test_the_reference_has_every_name_with_its_signature(module):
     [
         ("paper", "holdout", figures.read, figures.text, 4 * 10 * 8),
         (
-            "regression",
+            "regression-study",
             "regression",
             regression_figures.read,
             regression_figures.text,
             4 * 5 * 4,
         ),
-        ("active", "active", active_figures.read, active_figures.text, 5 * 5 * 57),
+        (
+            "active-study",
+            "active",
+            active_figures.read,
+            active_figures.text,
+            5 * 5 * 57,
+        ),
     ],
 )
 def test_tables_are_those_of_the_committed_rows(page, rows, read, text, count):
     rows = read(DOCS / "results" / f"{rows}.csv")
     assert len(rows) == count
     for table in text(rows).split("\n\n"):
-        assert table in PAGES[DOCS / f"{page}.md"]
+        lines = table.splitlines()
+        if "TN at TP" in lines[0]:  # The page shows one network of the four.
+            lines[2:] = [line for line in lines if "4x256, 0.25" in line]
+        assert "\n".join(lines) in PAGES[DOCS / f"{page}.md"]
 
 
 @pytest.fixture(scope="module")

@@ -173,7 +173,7 @@ def estimate_accuracy(detector: Detector, activations: Activations) -> AccuracyE
     """How often the model is right on these rows, estimated without their labels.
 
     Nothing about it is guaranteed: a shift can change the right answers and leave the
-    activations as they were. `docs/accuracy.md` has the method and where it fails.
+    activations as they were. `docs/accuracy.md` shows where it fails.
     It runs outside `jit`, in the memory of one chunk of rows.
 
     Args:

@@ -131,7 +131,7 @@ class Detector:
     def retune(self, **settings: Any) -> "Detector":
         """A copy with new values for settings that need no new fit.
 
-        For `LatentGaussian` these are `alpha` and `beta`.
+        They are `LatentGaussian`'s percentiles, `Mahalanobis.relative`, and `GEN`'s.
         """
         for name in settings:
             if name not in self.method.tunable:

@@ -119,7 +119,7 @@ class Probe(Method):
     log-odds, and `explain` gives each layer's part in it.
 
     Units are standardised, and clipped to the range that they had in fitting. A layer
-    is read on its 256 principal axes. Logits, where given, add the top class's
+    is read on 256 principal axes, and several on 512. Logits add the top class's
     log-odds, its margin and the entropy; with `labels="right"` also their log-sum-exp
     and the smallest in size, which is a multi-label model's closest call. A single
     column is read as it is, and by its size.

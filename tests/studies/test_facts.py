@@ -137,6 +137,6 @@ def test_a_bad_file_of_facts(refusal, tmp_path, content, message):
 
 def test_the_manuals_tables_are_those_of_the_committed_rows():
     rows = figures.read(ROOT / "docs" / "results" / "facts.csv")
-    page = (ROOT / "docs" / "language.md").read_text("utf-8")
+    page = (ROOT / "docs" / "facts.md").read_text("utf-8")
     for table in figures.text(rows).split("\n\n"):
         assert table in page

@@ -73,5 +73,5 @@ def test_the_question_has_four_kinds_of_batch(tmp_path):
 
 
 def test_the_pages_tables_are_those_of_the_committed_rows():
-    page = (ROOT / "docs" / "accuracy.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "shift.md").read_text(encoding="utf-8")
     assert leads.text(pd.read_csv(ROOT / "docs" / "results" / "shift.csv")) in page
