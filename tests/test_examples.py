@@ -1,7 +1,9 @@
 """The examples train, and their guards tell familiar inputs from novel ones."""
 
+import re
 import runpy
 
+import pandas as pd
 import pytest
 from support import ROOT
 
@@ -38,7 +40,7 @@ def test_transformer():
 def test_intents():
     found = run("intents.py")
     assert found["accuracy"] > 0.94
-    assert found["in scope accepted"] == pytest.approx(0.95, abs=0.02)
+    assert found["in scope accepted"] > 0.88  # Its threshold rests on 400 rows.
     assert found["out of scope accepted"] < 0.25
     assert found["how do i say thank you in italian"] == "translate"
     assert found["why do octopuses have three hearts"] == "out of scope"
@@ -50,3 +52,30 @@ def test_facts():
     assert shares["wrong if it always answers"] > 0.4
     assert shares["answered"] > 0.1
     assert shares["wrong among those"] < 0.2
+
+
+@pytest.mark.slow
+def test_distilbert(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    words = {
+        "positive": "warm funny clever moving lovely gripping charming superb".split(),  # noqa: SIM905
+        "negative": "dull cold clumsy tedious shallow ugly tired awful".split(),  # noqa: SIM905
+    }
+    reviews = [
+        (f"a {a} and {b} film about {topic} .", label)
+        for label, adjectives in words.items()
+        for a in adjectives
+        for b in adjectives
+        for topic in ("growing up", "war")
+    ]
+    pd.DataFrame(reviews, columns=["text", "label"]).to_csv(tmp_path / "reviews.csv")
+    monkeypatch.setattr("sys.argv", ["distilbert.py", str(tmp_path / "reviews.csv")])
+    runpy.run_path(ROOT / "examples" / "distilbert.py")
+    verdicts = re.findall("-> (.*)", capsys.readouterr().out)
+    assert verdicts == ["POSITIVE", "rejected", "rejected"]
+
+
+def test_examples_use_public_names_only():
+    for path in (ROOT / "examples").glob("*.py"):
+        assert not re.search(r"jaxuq(\.| import )_", path.read_text("utf-8")), path.name
