@@ -51,7 +51,7 @@ from jaxuq._methods import (
 )
 from jaxuq._numerics.ramp import smoothstep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FDBD",
