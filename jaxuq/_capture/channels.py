@@ -1,6 +1,7 @@
 """Following a layer's channels from the product that writes them."""
 
 import math
+from typing import Any
 
 from jax.extend import core
 
@@ -13,7 +14,8 @@ def multiplied(product: core.JaxprEqn, side: int | None, axis: int) -> int:
     read, batched = product.params["dimension_numbers"]
     if side is None or (axis >= 0 and axis not in read[side]):  # It mixes positions.
         return LAST
-    free = [x.aval.ndim - len(read[0]) - len(batched[0]) for x in product.invars]
+    operands: list[Any] = product.invars
+    free = [x.aval.ndim - len(read[0]) - len(batched[0]) for x in operands]
     return len(batched[0]) + sum(free[: 2 - side]) - 1 if free[1 - side] else LAST
 
 

@@ -96,9 +96,8 @@ def calibrate(
         rows = jax.tree.map(lambda x: to_host(x)[real.flat], rows)
     are_probabilities, hashes = _check_rows(detector, rows, real.numbering)
     if real.labels is not None and method.output == outputs.CLASSES:
-        audit.check_label_order(
-            real.labels, method.output.predict(to_host(rows.logits))
-        )
+        predicted = np.asarray(method.output.predict(to_host(rows.logits)))
+        audit.check_label_order(real.labels, predicted)
     detector = dataclasses.replace(detector, _calibration=None)
     classes = method.output.width(detector._signature.classes) if per_class else 1
     known, cells = _cells(rows, groups, classes)

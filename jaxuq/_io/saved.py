@@ -39,7 +39,7 @@ class Saved(NamedTuple):
         if output == REGRESSION:  # Targets keep float64.
             return labels
         checked = np.full(rows, positions.IGNORED, np.int32)
-        checked[real.flat] = real.labels
+        checked[real.flat] = np.asarray(real.labels)
         return checked
 
     def in_order_of(self, seen: dict[Path, np.ndarray]) -> "Saved":

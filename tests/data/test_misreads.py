@@ -141,11 +141,14 @@ def in_copies(rows, copies, noise):
 
 @pytest.mark.parametrize("name", ["distances", "neighbors", "subspaces"])
 def test_near_copies_do_not_tighten_the_threshold(name):
-    (rows, labels), (new, new_labels) = blobs(900), blobs(1000, seed=1)
-    method = type(METHODS[name])()
-    detector = jaxuq.fit(in_copies(rows, 10, 1e-6), labels.repeat(10), method)
-    right = new.logits.argmax(1) == new_labels
-    assert 0.9 < jaxuq.accept(detector, new)[right].mean() < 0.99
+    """The threshold rests on about 220 distinct rows, so one fit can be 0.05 out."""
+    new, new_labels = blobs(1000, seed=1)
+    right, kept = new.logits.argmax(1) == new_labels, []
+    for rows, labels in (blobs(900, seed) for seed in (0, 2, 3)):
+        copies = in_copies(rows, 10, 1e-6), labels.repeat(10)
+        detector = jaxuq.fit(*copies, type(METHODS[name])())
+        kept.append(jaxuq.accept(detector, new)[right].mean())
+    assert np.mean(kept) == pytest.approx(0.95, abs=0.03)
 
 
 def folds_of(rows):

@@ -22,12 +22,13 @@ def _originals(sample: Sample, strata: np.ndarray) -> np.ndarray:
     merely dense, as along a curve, stay apart.
     """
     random, count = np.random.default_rng(0), len(strata)
-    sketch = np.zeros((_DIRECTIONS, count))
+    sketch: np.ndarray = np.zeros((_DIRECTIONS, count))
     for _, x in sorted(sample.activations.layers.items()):
         y = np.float64((x @ random.standard_normal((x.shape[1], _DIRECTIONS), "f4")).T)
         sketch += y / (y.std(1).mean() + 1e-3 * np.abs(y).mean() + 1e-30)
     order = np.argsort(sketch[0] + strata * (np.ptp(sketch[0]) + 1))
-    sketch = np.float32(sketch.take(order, 1) / len(sample.activations.layers) ** 0.5)
+    sketch = sketch.take(order, 1) / len(sample.activations.layers) ** 0.5
+    sketch = sketch.astype(np.float32)
     gaps = np.full((_WINDOW, count), np.inf, np.float32)
     for lag in range(1, _WINDOW):
         gaps[lag, lag:] = np.abs(sketch[:, lag:] - sketch[:, :-lag]).max(0)
