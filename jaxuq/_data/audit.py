@@ -6,13 +6,13 @@ import numpy as np
 from scipy import special
 
 from jaxuq._core import checks, outputs
-from jaxuq._core.types import Activations
+from jaxuq._core.types import Activations, Array
 from jaxuq._data import fingerprints
 
 _HEAD, _COLUMNS = 256, 4096  # The rows and columns that precision is measured on.
 _TOLERATED_ROUNDING = 0.02  # Of the standard deviation.
 _LEAST_SCALE = 1e-12  # Squares of smaller differences near float32's floor.
-_MOST_ANSWERS = 2**18  # The rows that the labels' order is tested on.
+_MOST_ANSWERS = 2**15  # The evenly spaced rows that the labels' order is tested on.
 _MOST_CONFUSED = 5 / 7  # A weak model may give this share of a class to one rival.
 
 
@@ -30,13 +30,13 @@ class Audit:
         self._head: dict[str, list[np.ndarray]] = {}
         self._rows, self.sketch = 0, fingerprints.EMPTY
         self._classifies = output == outputs.CLASSES
-        self._answers: list[np.ndarray] = []
+        self._answers = np.zeros((2, 0), np.int32)  # Labels and predictions
+        self._stride = 1
 
     def update(self, given: Activations, labels: np.ndarray | None) -> None:
         """Takes NumPy rows in the types that the user gave them, and checked labels."""
-        if self._classifies and labels is not None and self._rows < _MOST_ANSWERS:
-            predicted = outputs.CLASSES.predict(checks.as_float32(given.logits))
-            self._answers.append(np.stack([labels, predicted]))
+        if self._classifies and labels is not None:
+            self._keep_answers(given.logits, labels)
         if self.forms[:2].any():
             with np.errstate(all="ignore"):
                 self.forms &= outputs.forms(checks.as_float32(given.logits)).all(0)
@@ -50,6 +50,15 @@ class Audit:
         found = fingerprints.of_rows(given.layers, given.logits)
         self.sketch = fingerprints.merged(self.sketch, np.asarray(found))
 
+    def _keep_answers(self, logits: Array, labels: np.ndarray) -> None:
+        """Of every so many rows, so that data sorted by class show every class."""
+        due = slice(-self._rows % self._stride, None, self._stride)
+        predicted = outputs.CLASSES.predict(checks.as_float32(logits[due]))
+        found = np.stack([labels[due], predicted]).astype(np.int32)
+        self._answers = np.hstack([self._answers, found])
+        while self._answers.shape[1] > _MOST_ANSWERS:
+            self._answers, self._stride = self._answers[:, ::2], 2 * self._stride
+
     def finish(
         self, rows: int, columns: int, everywhere: Callable[[np.ndarray], np.ndarray]
     ) -> None:
@@ -57,8 +66,8 @@ class Audit:
         outputs.check_form(everywhere(self.forms), rows, columns, self._needs_logits)
         for name, parts in self._head.items():
             _check_precision(name, np.concatenate(parts))
-        if self._answers:
-            check_label_order(*np.hstack(self._answers))
+        if self._answers.size:
+            check_label_order(*self._answers)
 
 
 def check_label_order(labels: np.ndarray, predicted: np.ndarray) -> None:
