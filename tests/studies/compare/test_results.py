@@ -4,21 +4,25 @@ import pandas as pd
 import pytest
 from support import ROOT
 
-from jaxuq._studies.compare import leads, pretrained, ranking, study
+from jaxuq._studies.compare import leads, ranking, resume
+from jaxuq._studies.holdout import detectors
 
 README, PAGE = (
     (ROOT / name).read_text(encoding="utf-8")
     for name in ("README.md", "docs/comparison.md")
 )
-SMALL, CAPTURED, PRETRAINED, SETS = (
+BENCHMARK, SETS = (
     pd.read_csv(ROOT / "docs" / "results" / f"{name}.csv")
-    for name in ("compare", "captured", "pretrained", "label_sets")
+    for name in ("benchmark", "label_sets")
 )
+AUROCS = BENCHMARK[BENCHMARK["question"] == "auroc"]
 TITLES = {
     "clinc": "CLINC150, frozen MiniLM",
     "clinc_tuned": "CLINC150, fine-tuned MiniLM",
     "banking": "BANKING77, frozen MiniLM",
     "banking_tuned": "BANKING77, fine-tuned MiniLM",
+    "sst2": "SST-2, DistilBERT, 1,000 labelled rows",
+    "sst2_100": "SST-2, DistilBERT, 200 labelled rows",
     "cifar": "CIFAR-100, frozen ResNet-18",
     "resnet18": "Fashion-MNIST, frozen ResNet-18",
     "fashion": "Fashion-MNIST, 4x256 MLP",
@@ -26,19 +30,14 @@ TITLES = {
     "2x1024": "MNIST, 2x1024 MLP",
     "cnn": "MNIST, CNN",
 }
-OURS = "default|subspaces|neighbors|combined"
 
 
 def readme_line(problem):
     """For errors and for novelty: the default and the best peer, the higher in bold."""
-    small, cells = problem not in pretrained.PROBLEMS, []
-    for question, column in (("errors", "auroc_error"), ("novelty", "auroc_ood")):
-        means = (
-            leads.means(SMALL, column) if small else leads.means(PRETRAINED, question)
-        )
-        aurocs = (100 * means[problem]).round(1)
-        ours = aurocs[f"default ({question})" if small else "default"]
-        peer = aurocs[~aurocs.index.str.match(OURS)].max()
+    cells = []
+    for question in ("errors", "novelty"):
+        ours = round(100 * leads.means(AUROCS, question).loc["default", problem], 1)
+        peer = round(100 * leads.means(leads.peers(AUROCS), question)[problem].max(), 1)
         cells += [
             f"**{x:.1f}**" if x > other else f"{x:.1f}"
             for x, other in ((ours, peer), (peer, ours))
@@ -56,47 +55,33 @@ def test_the_readmes_saving_is_that_of_the_committed_rows():
     assert f"{leads.savings(SETS, 'size').mean():.0%} smaller when" in README
 
 
+def test_every_peer_and_question_is_in_every_split():
+    splits = BENCHMARK.groupby(["problem", "split"])
+    assert splits.ngroups == 30
+    assert splits.size().nunique() == 1
+    methods = set(AUROCS["method"].map(resume.method_of))
+    assert set(detectors.NAMES) - set(detectors.OURS) <= methods
+    assert set(BENCHMARK["question"]) == {"auroc", "junk", "few_rows"}
+
+
 @pytest.mark.parametrize(
-    ("rows", "text", "experiments"),
-    [
-        (SMALL, study.text, 50),
-        (CAPTURED, study.text, 20),
-        (PRETRAINED.assign(question="auroc"), leads.text, 11),
-        (SETS, leads.label_sets, 11),
-    ],
-    ids=["compare", "captured", "pretrained", "label_sets"],
+    ("rows", "text"),
+    [(BENCHMARK, leads.text), (SETS, leads.label_sets)],
+    ids=["benchmark", "label_sets"],
 )
-def test_the_tables_are_those_of_the_committed_rows(rows, text, experiments):
-    assert not rows.duplicated(list(rows.columns[:2].union(["method"]))).any()
-    counts = rows["method"].value_counts().drop("mapie_raps", errors="ignore")
-    assert set(counts) == {experiments}
+def test_the_tables_are_those_of_the_committed_rows(rows, text):
+    assert not rows.filter(["problem", "split", "method", "case"]).duplicated().any()
     for table in text(rows).split("\n\n"):
         assert table in PAGE
 
 
-def check(found, committed, tolerances):
-    """Another processor trains a slightly different model, hence the tolerances."""
-    keys = [*committed.columns[:2], "method"]
-    found = found.set_index(keys)
-    expected = committed.set_index(keys).loc[found.index]
-    for name, tolerance in tolerances.items():
-        pd.testing.assert_series_equal(found[name], expected[name], atol=tolerance)
-
-
 @pytest.mark.slow
-def test_a_cell_on_mnist_is_recomputed_from_scratch(command, tmp_path):
-    cell = "--problems=4x256", "--holdout=7", "--methods=default,subspaces"
-    command("compare", *cell, "--questions=rates", f"--out={tmp_path}")
-    rows = pd.read_csv(tmp_path / "compare.csv")
-    tolerances = {"tn": 0.02, "tn_ood": 0.02, "auroc_error": 0.004, "auroc_ood": 0.004}
-    check(rows[~rows["method"].str.contains(":")], SMALL, tolerances)
-
-
-@pytest.mark.slow
-def test_a_cell_on_minilm_is_recomputed_from_scratch(command, tmp_path, monkeypatch):
-    first = pretrained.PROBLEMS["banking"]._replace(splits=range(2))
-    monkeypatch.setitem(pretrained.PROBLEMS, "banking", first)
-    cell = "--problems=banking", "--methods=default,softmax", "--questions=auroc"
-    command("compare", *cell, f"--out={tmp_path}")
-    rows = pd.read_csv(tmp_path / "pretrained.csv")
-    check(rows, PRETRAINED, dict.fromkeys(ranking.QUESTIONS, 0.004))
+@pytest.mark.parametrize("cell", ["--problems=4x256 --holdout=7", "--problems=banking"])
+def test_a_problem_is_recomputed_from_scratch(command, tmp_path, cell):
+    """Another processor trains a slightly different model, hence the tolerance."""
+    flags = *cell.split(), "--methods=default,softmax", "--questions=auroc"
+    command("compare", *flags, f"--out={tmp_path}")
+    keys, columns = ["problem", "split", "method"], list(ranking.QUESTIONS)
+    found = pd.read_csv(tmp_path / "benchmark.csv").set_index(keys)[columns]
+    expected = AUROCS.set_index(keys).loc[found.index, columns]
+    pd.testing.assert_frame_equal(found, expected, atol=0.004)
