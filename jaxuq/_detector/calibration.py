@@ -157,14 +157,15 @@ def check_goal(
 
 def _inspect(
     _: None, rows: Rows, output: outputs.Output
-) -> tuple[Activations, Array, Array]:
-    """A column for each array that is NaN unless it is finite; forms; fingerprints."""
+) -> tuple[Activations, Array, Array, Array]:
+    """Columns that are NaN unless finite; forms; fingerprints, and what they hash."""
     columns = jax.tree.map(
         lambda x: jnp.where(jnp.isfinite(x).all(1, keepdims=True), 0, jnp.nan),
         Activations(rows.layers, output.canonical(rows.logits)),
     )
     hashes = fingerprints.of_rows(rows.layers, rows.logits)
-    return columns, outputs.forms(rows.logits), hashes
+    hashed = fingerprints.columns(rows.layers, rows.logits)
+    return columns, outputs.forms(rows.logits), hashes, hashed
 
 
 def _check_rows(
@@ -173,9 +174,10 @@ def _check_rows(
     """Checks rows where they are. Gives whether they hold probabilities, and hashes."""
     method = detector.method
     found = path.answer(_inspect, None, rows, method.output)
-    finite, forms, hashes = jax.tree.map(to_host, found)
+    finite, forms, hashes, hashed = jax.tree.map(to_host, found)
     checks.check_finite(finite, numbering)
-    freshness.check_held_out(detector, hashes)
+    if fingerprints.tell_apart(np.asarray(hashed)):
+        freshness.check_held_out(detector, hashes)
     count, columns = rows.logits.shape
     if method.output == outputs.CLASSES:
         outputs.check_form(forms.all(0), count, columns, method.needs_logits)

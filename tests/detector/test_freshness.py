@@ -162,3 +162,12 @@ def test_the_default_from_a_few_labelled_rows():
     broken.logits[321] = np.nan
     with pytest.raises(ValueError, match="in row 321"):
         jaxuq.fit_and_calibrate(broken, NEW_LABELS, Recorder())
+
+
+def test_fresh_rows_far_from_zero_are_not_taken_for_copies(recwarn):
+    train, new = (
+        jaxuq.Activations({k: x + 5000 for k, x in rows.layers.items()}, rows.logits)
+        for rows in (TRAIN[:2000], NEW)
+    )
+    jaxuq.calibrate(jaxuq.fit(train, LABELS[:2000], jaxuq.Mahalanobis()), new)
+    assert not recwarn
