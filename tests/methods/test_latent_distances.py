@@ -256,7 +256,7 @@ def test_the_limit_of_the_support_is_a_quantile_and_no_less_than_students(rows):
     scaled = (outlying - bulk.mean(0)) / (bulk.std(0) + 0.02)
     quantile = np.quantile(scaled[:, :2].max((1, 2)), 0.99)
     expected = stats.t.ppf(0.995, rows - 1) if rows == 5 else quantile
-    found = novelty.fit_support(outlying, np.zeros(rows, int)).limit
+    found = novelty.fit_support(outlying, np.zeros(rows, int), np.ones(rows)).limit
     np.testing.assert_allclose(found, [expected], 1e-4)
 
 

@@ -62,7 +62,12 @@ def _validated(sample: Sample, patches: int) -> tuple[Geometry, Sample, Distance
     room = _VALIDATION_DISTANCES // (classes * (3 + len(sample.activations.layers)))
     folds = validation.folds(sample, most=int(np.clip(room, 512, _VALIDATION_ROWS)))
     used = np.unique(folds[folds >= 0])
-    used = used if count <= _MOST_CROSS_VALIDATED else used[:1]
+    if count > _MOST_CROSS_VALIDATED:
+        # A class that the sample has thinned counts for more, so gives more folds.
+        taken = sample.weights // sample.weights.mean()
+        taken = np.clip(taken, 1, max(len(used) // 3, 1))
+        folds, used = folds // taken.astype(int), used[:1]
+        sample = sample._replace(weights=sample.weights / taken)
     validation.check_size(np.sum(sample.correct & np.isin(folds, used)))
     weights, found = geometry.layer_weights(sample), []
     for fold in used:
@@ -172,7 +177,7 @@ class LatentDistances(ByClass):
         weighed = novelty.fit(distances, logits, coefficients, labels, weights)
         familiar = novelty.score(weighed, distances, logits)
         outlying = novelty.outlyingness(distances, answers)
-        support = novelty.fit_support(outlying, labels)
+        support = novelty.fit_support(outlying, labels, weights)
         joint = _joint(errors, familiar, novelty.slack(support, outlying))
 
         def threshold(scores: Array) -> np.ndarray:

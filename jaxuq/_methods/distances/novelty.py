@@ -158,13 +158,13 @@ def slack(support: Support, outlying: Array) -> Array:
     return support.limit - deviations(support, outlying)[:, :2].max((1, 2))
 
 
-def fit_support(outlying: Array, labels: np.ndarray) -> Support:
-    """Every class counts the same here, or a small one could fill the tail.
+def fit_support(outlying: Array, labels: np.ndarray, weights: np.ndarray) -> Support:
+    """A class counts as one of its rows does, or a small class could fill the tail.
 
     Junk among the training rows must not widen the support, so the extremes are clipped
     and the limit is capped. Few rows say little of a tail: Student's t is its floor.
     """
-    weights = 1 / np.bincount(labels)[labels]
+    weights = weights / np.bincount(labels)[labels]
     ends = np.apply_along_axis(weighted.quantile, 0, outlying, _BULK, weights)
     bulk = np.clip(outlying, *ends)
     spreads = weighted.std(bulk, weights) + np.float32(2 * _LEAST_SPREAD)

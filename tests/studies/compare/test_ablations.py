@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support import blobs, copied
 
+import jaxuq
 from jaxuq._studies.compare import ablations
 from jaxuq._studies.compare.trial import Rows, Trial
 
@@ -14,5 +15,9 @@ def test_every_ablation_changes_the_scores():
         layer[:] += np.random.default_rng(0).normal(0, 4, layer.shape)
     labels[:100] = -1
     trial = Trial(train, None, Rows(test, labels), "b")
+    scores = [
+        jaxuq.score(detector, test, raw=True).tobytes()
+        for _, detector in ablations.variants(trial)
+    ]
     lines = ablations.table(iter([("blobs", trial)])).splitlines()[2:]
-    assert len({line.split("|")[2] for line in lines}) == len(lines) == 7
+    assert len(set(scores)) == len(lines) == 7
