@@ -15,7 +15,7 @@ from jaxuq._data.reservoir import Sample
 from jaxuq._methods.protocol import Scores, summed
 from jaxuq._methods.registry import register_method
 from jaxuq._methods.shared import directions, settings, validation
-from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass
+from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass, rows_by_class
 from jaxuq._methods.shared.directions import Directions
 from jaxuq._numerics import local_pca, matrices, pca, weighted
 from jaxuq._numerics.gaussian import Gaussians, own_log_kernel
@@ -184,8 +184,7 @@ class LatentSubspaces(ByClass):
     def _geometry(self, rows: Array, labels: np.ndarray, classes: int) -> Geometry:
         fitted = directions.fit(pca.thinned(np.asarray(rows)), _GAUSSIAN_AXES)
         z = np.asarray(_coordinates(fitted, rows)[0])
-        groups = np.split(z, np.searchsorted(labels, np.arange(1, classes)))
-        groups = [x if len(x) else z[:1] for x in groups]  # Such a class is rejected.
+        groups = rows_by_class(z, labels, classes)
         shared = self.rows // classes < 2 * _GAUSSIAN_AXES
         patches = min(self.patches, max(1, _ALL_PATCHES // classes))
         return Geometry(

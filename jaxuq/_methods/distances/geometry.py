@@ -15,6 +15,7 @@ from jaxuq._data.reservoir import Sample
 from jaxuq._methods.distances import gaussians, stacking
 from jaxuq._methods.distances.gaussians import Gaussians
 from jaxuq._methods.shared import directions, validation
+from jaxuq._methods.shared.by_class import rows_by_class
 from jaxuq._methods.shared.directions import Directions
 from jaxuq._numerics import clustering, local_pca, matrices, pca
 from jaxuq._numerics.blockwise import map_host_blocks
@@ -68,12 +69,6 @@ class Distances(NamedTuple):
     log_lengths: Array
 
 
-def _by_class(rows: np.ndarray, labels: np.ndarray, classes: int) -> list[np.ndarray]:
-    """For sorted `labels`. An empty class borrows a row, which `measure` ignores."""
-    groups = np.split(rows, np.searchsorted(labels, np.arange(1, classes)))
-    return [x if len(x) else rows[:1] for x in groups]
-
-
 def layer_weights(sample: Sample) -> dict[str, float]:
     """Each layer's share of the joined space.
 
@@ -117,12 +112,12 @@ def _patches(
     axes = np.clip(
         64 * _FEWEST_PATCH_AXES // most, _FEWEST_PATCH_AXES, _MOST_PATCH_AXES
     )
-    groups = _by_class(joined[:, :axes], labels, classes)
+    groups = rows_by_class(joined[:, :axes], labels, classes)
     # k-means runs on the hardest quarter of each class, and a random quarter.
     landmarks = [
         rows[(margin <= np.quantile(margin, 0.25)) | (np.arange(len(rows)) % 4 == 0)]
         for rows, margin in zip(
-            groups, _by_class(margins, labels, classes), strict=True
+            groups, rows_by_class(margins, labels, classes), strict=True
         )
     ]
     return local_pca.affine(local_pca.fit(groups, most, _RANK, landmarks))
@@ -165,7 +160,7 @@ def fit(
     for name, found in sorted(projections.items()):
         rows = sample.activations.layers[name]
         y = map_host_blocks(functools.partial(directions.project, found), rows)[0][used]
-        groups = _by_class(np.asarray(y), labels, classes)
+        groups = rows_by_class(np.asarray(y), labels, classes)
         layers[name] = Layer(found, gaussians.fit(groups, shared=True))
         coordinates.append(y)
         # Slightly whitened, to a mean squared length of the layer's weight.
@@ -188,7 +183,7 @@ def fit(
         np.concatenate(leftover_scales),
         axes,
         variances,
-        gaussians.fit(_by_class(joined, labels, classes), shared=shared),
+        gaussians.fit(rows_by_class(joined, labels, classes), shared=shared),
         _patches(joined, logits, labels, most_patches),
         np.bincount(labels, minlength=classes) > 0,
     )

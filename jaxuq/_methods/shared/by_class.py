@@ -13,6 +13,14 @@ from jaxuq._methods.protocol import Method
 FEWEST_ROWS = 2
 
 
+def rows_by_class(
+    rows: np.ndarray, labels: np.ndarray, classes: int
+) -> list[np.ndarray]:
+    """For sorted `labels`. An empty class borrows a row, so its model means nothing."""
+    groups = np.split(rows, np.searchsorted(labels, np.arange(1, classes)))
+    return [x if len(x) else rows[:1] for x in groups]
+
+
 @dataclasses.dataclass(frozen=True)
 class ByClass(Method):
     """A method whose state has `counts`: each class's rows of the kind `_counted`.

@@ -10,13 +10,11 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import numpy as np
-import safetensors.numpy
 from flax import traverse_util
 
 from jaxuq._core.types import Activations, InputError, PyTree
 from jaxuq._io.arrays import read_arrays
-from jaxuq._io.files import atomic
-from jaxuq._studies.compare.trial import Rows, Trial, cached
+from jaxuq._studies.compare.trial import Rows, Trial, cached, kept
 from jaxuq._studies.data import corpora, junk, shifts
 from jaxuq._studies.data.corpora import NOVEL, Corpus
 from jaxuq._studies.models import backbone, distilbert, hub, minilm, transfer
@@ -211,7 +209,8 @@ class Library:
     def _tuned_variables(self, name: str, corpus: Corpus) -> PyTree:
         weights = hub.weights(self.minilm)
         inputs = corpus.digest(), hub.digest(weights), self.tuning
-        if not (path := self._path(f"{name}_weights", *inputs)).exists():
+
+        def fine_tuned() -> PyTree:
             rows = corpus.rows("train")
             variables = transfer.fine_tune(
                 minilm.MiniLM(len(corpus.classes)),
@@ -220,10 +219,9 @@ class Library:
                 corpus.labels[rows],
                 self.tuning,
             )
-            flat = traverse_util.flatten_dict(jax.device_get(variables), sep="/")
-            with atomic(path) as scratch:
-                whole = {name: np.ascontiguousarray(x) for name, x in flat.items()}
-                safetensors.numpy.save_file(whole, scratch)
+            return traverse_util.flatten_dict(jax.device_get(variables), sep="/")
+
+        path = kept(self._path(f"{name}_weights", *inputs), fine_tuned)
         return traverse_util.unflatten_dict(read_arrays(path), sep="/")
 
     def _with_head(self, frozen: Activations, corpus: Corpus, last: str) -> Activations:

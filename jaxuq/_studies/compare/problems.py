@@ -10,13 +10,11 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import numpy as np
-import safetensors.numpy
 
 from jaxuq._capture.api import capture
 from jaxuq._core.types import Activations, InputError
 from jaxuq._io.arrays import read_arrays
-from jaxuq._io.files import atomic
-from jaxuq._studies.compare.trial import Rows, Trial
+from jaxuq._studies.compare.trial import Rows, Trial, kept
 from jaxuq._studies.data import junk, shifts, sources
 from jaxuq._studies.data.datasets import Dataset, Split, digest, hold_out
 from jaxuq._studies.models import backbone, hub
@@ -115,10 +113,11 @@ class Library:
     def _features(self, images: Dataset, name: str, pixels: np.ndarray) -> np.ndarray:
         weights = hub.weights(self.resnet18)
         folder = self.cache / "features" / f"{hub.digest(weights)}-{digest(images)}"
-        if not (path := folder / f"{name}.safetensors").exists():
-            found = backbone.features(weights, pixels.reshape(-1, *images.shape[:2]))
-            with atomic(path) as scratch:
-                safetensors.numpy.save_file({"features": found}, scratch)
+        grey = pixels.reshape(-1, *images.shape[:2])
+        path = kept(
+            folder / f"{name}.safetensors",
+            lambda: {"features": backbone.features(weights, grey)},
+        )
         return read_arrays(path)["features"]
 
 
@@ -166,9 +165,9 @@ def trial(
 
     def shifted() -> dict[str, Rows]:
         pool = np.random.default_rng(1).permutation(len(rest.labels))[:_SHIFTED_ROWS]
-        kept = rest.known[pool] & ~np.isin(pool, spare)
+        usable = rest.known[pool] & ~np.isin(pool, spare)
         return {
-            kind: Rows(jax.device_get(forward(x)), rest.labels[pool]).take(kept)
+            kind: Rows(jax.device_get(forward(x)), rest.labels[pool]).take(usable)
             for kind, x in shifted_inputs(pool).items()
         }
 

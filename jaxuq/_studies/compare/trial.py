@@ -92,12 +92,20 @@ class Trial(NamedTuple):
         return checksum.hexdigest()[:16]
 
 
-def cached(path: Path, compute: Callable[[], Activations]) -> Activations:
-    """The activations in `path`, which are computed and written if it is missing."""
+def kept(path: Path, compute: Callable[[], Mapping[str, Array]]) -> Path:
+    """`path`, whose arrays are computed and written if it is missing."""
     if not path.exists():
-        found = compute()
-        arrays = {**found.layers, "logits": found.logits}
+        whole = {name: np.ascontiguousarray(x) for name, x in compute().items()}
         with atomic(path) as scratch:
-            whole = {name: np.ascontiguousarray(x) for name, x in arrays.items()}
             safetensors.numpy.save_file(whole, scratch)
-    return saved.read(path).activations
+    return path
+
+
+def cached(path: Path, compute: Callable[[], Activations]) -> Activations:
+    """The activations that are `kept` in `path`."""
+
+    def arrays() -> dict[str, Array]:
+        found = compute()
+        return {**found.layers, "logits": found.logits}
+
+    return saved.read(kept(path, arrays)).activations
