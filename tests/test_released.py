@@ -26,6 +26,8 @@ ROWS_2 = safetensors.numpy.load_file(DATA / "v2_rows.safetensors")
 RESULTS_2 = safetensors.numpy.load_file(DATA / "v2_results.safetensors")
 FILES_2 = sorted({key.partition("/")[0] for key in RESULTS_2} - {"monitor"})
 RESULTS_3 = safetensors.numpy.load_file(DATA / "v3_default_results.safetensors")
+RESULTS_4 = safetensors.numpy.load_file(DATA / "v4_results.safetensors")
+FILES_4 = "adapted", "groups", "multi_label", "rare", "regression"
 
 
 class Centres(NamedTuple):
@@ -61,15 +63,15 @@ def rows_of_version_2(name):
     return jaxuq.Activations(layers, logits)
 
 
-def rows_of_version_3(name):
-    layers = under(f"rows/{name}", RESULTS_3)
+def rows_in(results, name):
+    layers = under(f"rows/{name}", results)
     logits = layers.pop("logits")
     return jaxuq.Activations(layers, logits)
 
 
-def scored(detector, rows):
+def scored(detector, rows, groups=None):
     """What `score`, `accept`, `explain` and `p_value` give, from one program."""
-    found = evaluate(detector, rows)
+    found = evaluate(detector, rows, groups)
     return {
         "score": found.verdict.score,
         "raw": found.scores.raw,
@@ -90,21 +92,31 @@ def test_files_of_version_1_give_the_same_results(name):
         np.testing.assert_allclose(value, RESULTS[f"{name}/{key}"], 1e-4, 1e-4)
 
 
-def check_results(detector, rows, stored):
+def check_results(detector, rows, stored, groups=None):
     @jax.jit
-    def results(detector, rows):
-        found, evaluation = scored(detector, rows)
+    def results(detector, rows, groups):
+        found, evaluation = scored(detector, rows, groups)
         found |= {detect: evaluation.raw(detect) for detect in ("errors", "novelty")}
         if "label_set" in stored:
-            assessment = jaxuq.assess(detector, rows)
+            assessment = jaxuq.assess(detector, rows, groups=groups)
             for field in ("familiarity", "reason", "p_correct", "probabilities"):
                 found[field] = getattr(assessment, field)
-            found["label_set"] = jaxuq.label_set(detector, rows, 0.9)
+            found["label_set"] = jaxuq.label_set(detector, rows, 0.9, groups=groups)
+        if "wide_label_set" in stored:
+            found["wide_label_set"] = jaxuq.label_set(
+                detector, rows, 0.95, groups=groups
+            )
         if "low" in stored:
-            found["low"], found["high"] = jaxuq.interval(detector, rows, 0.9)
+            found["low"], found["high"] = jaxuq.interval(
+                detector, rows, 0.9, groups=groups
+            )
+        if "joint_low" in stored:
+            found["joint_low"], found["joint_high"] = jaxuq.interval(
+                detector, rows, 0.95, groups=groups, joint=True
+            )
         return found
 
-    found = results(detector, rows)
+    found = results(detector, rows, groups)
     assert found.keys() == stored.keys()
     for key, value in found.items():
         np.testing.assert_allclose(value, stored[key], 2e-4, 2e-4, err_msg=key)
@@ -123,7 +135,14 @@ def test_defaults_of_version_3_give_the_same_results_even_if_saved_again(
     detector = jaxuq.load(DATA / f"v3_{name}.safetensors")
     jaxuq.save(detector, tmp_path / "again")
     for loaded in (detector, jaxuq.load(tmp_path / "again")):
-        check_results(loaded, rows_of_version_3(name), under(name, RESULTS_3))
+        check_results(loaded, rows_in(RESULTS_3, name), under(name, RESULTS_3))
+
+
+@pytest.mark.parametrize("name", FILES_4)
+def test_files_of_version_4_give_the_same_results(name):
+    detector = jaxuq.load(DATA / f"v4_{name}.safetensors")
+    rows, groups = rows_in(RESULTS_4, name), RESULTS_4.get(f"group_ids/{name}")
+    check_results(detector, rows, under(name, RESULTS_4), groups)
 
 
 @pytest.mark.parametrize(
@@ -146,22 +165,34 @@ def test_a_field_that_was_saved_again_as_none_is_filled(tmp_path):
     chex.assert_trees_all_equal(jaxuq.load(tmp_path / "again")._state, detector._state)
 
 
-def test_a_default_of_version_3_gives_the_same_estimate_of_accuracy():
-    detector = jaxuq.load(DATA / "v3_default_labels.safetensors")
-    found = jaxuq.estimate_accuracy(detector, rows_of_version_3("default_labels"))
-    expected = RESULTS_3["estimate"]
+@pytest.mark.parametrize(
+    ("version", "results", "name"),
+    [(3, RESULTS_3, "default_labels"), (4, RESULTS_4, "rare")],
+    ids=["3", "4"],
+)
+def test_a_default_gives_the_same_estimate_of_accuracy(version, results, name):
+    detector = jaxuq.load(DATA / f"v{version}_{name}.safetensors")
+    found = jaxuq.estimate_accuracy(detector, rows_in(results, name))
+    expected = results["estimate"]
     np.testing.assert_allclose([found.accuracy, found.low, found.high], expected, 1e-4)
 
 
-def test_a_monitor_of_version_3_gathers_the_same_evidence():
-    monitor = jaxuq.load(DATA / "v3_monitor.safetensors")
-    unfamiliar = rows_of_version_3("default_labels")[24:40:2]
-    for _ in range(RESULTS_3["monitor/rows_to_alarm"][0] // 8):
+@pytest.mark.parametrize(
+    ("version", "results", "unfamiliar"),
+    [
+        (3, RESULTS_3, rows_in(RESULTS_3, "default_labels")[24:40:2]),
+        (4, RESULTS_4, rows_in(RESULTS_4, "rare")[44:52]),
+    ],
+    ids=["3", "4"],
+)
+def test_a_monitor_gathers_the_same_evidence(version, results, unfamiliar):
+    monitor = jaxuq.load(DATA / f"v{version}_monitor.safetensors")
+    for _ in range(results["monitor/rows_to_alarm"][0] // 8):
         assert not monitor.alarm
         monitor = jaxuq.observe(monitor, unfamiliar)
     assert monitor.alarm
-    assert monitor.began == RESULTS_3["monitor/began"]
-    for name, evidence in under("monitor/evidence", RESULTS_3).items():
+    assert monitor.began == results["monitor/began"]
+    for name, evidence in under("monitor/evidence", results).items():
         np.testing.assert_allclose(monitor.evidence[name], evidence[0], 1e-4)
 
 
@@ -169,7 +200,7 @@ def test_a_monitor_of_version_3_gathers_the_same_evidence():
     ("file", "rows"),
     [
         ("v2_default", rows_of_version_2("default")[:30]),
-        ("v3_default_labels", rows_of_version_3("default_labels")[24:36]),
+        ("v3_default_labels", rows_in(RESULTS_3, "default_labels")[24:36]),
     ],
 )
 def test_an_earlier_default_still_learns_from_held_out_labels(file, rows):

@@ -6,7 +6,7 @@ manual it holds only those that show what a later one does not.
 
 import numpy as np
 import pytest
-from manual import blocks, run_commands, run_python, trained
+from manual import blocks, run_commands, run_python, tagged, trained
 from support import DATA, ROOT, pictures
 
 pytestmark = pytest.mark.slow
@@ -47,5 +47,7 @@ def test_a_released_page_runs(page, command, capsys, tmp_path):
             run_commands(page, command)
             report = (tmp_path / "report.html").read_text("utf-8")
             assert "600 rows are accepted" in report
+        case "multi-label":
+            run_python(page, **trained(), **tagged())
         case _:
             run_python(page, **trained())  # It makes its own assertions.
