@@ -8,7 +8,7 @@ from jaxuq._baselines.confidence import (
 )
 from jaxuq._baselines.sampling import Votes, ensemble, init_ensemble, mc_dropout
 from jaxuq._capture import capture, list_layers, pool, tap
-from jaxuq._core.types import Activations, InputError
+from jaxuq._core.types import Activations, InputError, InputWarning
 from jaxuq._detector.accuracy import AccuracyEstimate, estimate_accuracy
 from jaxuq._detector.assessment import Assessment, Reason, assess, label_set
 from jaxuq._detector.calibration import calibrate
@@ -73,6 +73,7 @@ __all__ = [
     "Entropy",
     "GaussianMixture",
     "InputError",
+    "InputWarning",
     "LatentDistances",
     "LatentGaussian",
     "LatentMultiLabel",

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -204,10 +203,9 @@ def mc_dropout(
             return _only_row(_logits(apply(params, batch, key)))
 
         if _ignores_key(run, keys):
-            warnings.warn(
+            checks.warn(
                 "The logits do not depend on the key, so MC-dropout accepts every "
-                "row. Turn dropout on in `apply`, and give it the key.",
-                stacklevel=1,
+                "row. Turn dropout on in `apply`, and give it the key."
             )
         # Under `vmap`, layers before the first dropout run once for all passes.
         return _tally(jax.vmap(run)(keys))

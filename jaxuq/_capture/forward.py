@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -268,10 +267,9 @@ def _default(reader: Reader, given: list[jax.Array]) -> dict[str, list[Part]]:
     for name in selection.default(reader):
         parts = reader.parts(name)
         if bare := [x.shape for x in parts if not pooling.is_covered(x.shape, given)]:
-            warnings.warn(
+            checks.warn(
                 f"Layer {name!r} is left out: no mask fits its shape, {bare[0]}. Have "
-                f"`mask` return a list that also holds one of shape {bare[0][:-1]}.",
-                stacklevel=2,
+                f"`mask` return a list that also holds one of shape {bare[0][:-1]}."
             )
         else:
             chosen[name] = parts

@@ -1,6 +1,5 @@
 """Refusing programs whose rows depend on each other or on chance, as in training."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from jaxuq._capture import segments
 from jaxuq._capture.batch import Batch
 from jaxuq._capture.program import equations
 from jaxuq._capture.program.graph import Node, Value
+from jaxuq._core import checks
 from jaxuq._core.types import InputError
 
 _DRAWS = ("random_bits", "threefry2x32", "rng_bit_generator", "random_gamma")
@@ -23,18 +23,16 @@ _SPREADING = ("add", "sub", "mul", "div", "dot_general", "broadcast_in_dim")
 def warn_if_in_doubt(batch: Batch, values: list[Value], has_segments: bool) -> None:
     """Warns if the batch was not found, or if `values` depend on counts over it."""
     if not batch.probed and not has_segments:  # Those are often of a fixed number.
-        warnings.warn(
+        checks.warn(
             f"The model runs on {batch.rows} rows but on no other number, so each "
             "layer's first axis is taken for the batch, and rows are not checked to be "
-            "independent. Have the model read the batch size from its inputs.",
-            stacklevel=2,
+            "independent. Have the model read the batch size from its inputs."
         )
     elif batch.probed and (operation := _counting(batch, values)):
-        warnings.warn(
+        checks.warn(
             "A row's result seems to depend on the other rows of its batch, through "
             f"{operation!r} on integers, as when experts have a capacity. Run each row "
-            "alone: call=lambda model, x: jax.vmap(lambda r: model(r[None])[0])(x).",
-            stacklevel=2,
+            "alone: call=lambda model, x: jax.vmap(lambda r: model(r[None])[0])(x)."
         )
 
 

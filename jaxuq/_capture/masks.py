@@ -1,6 +1,5 @@
 """Which rows and positions are padding: by the user's masks, or the model's own."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from jaxuq._capture.program import axes, graph
 from jaxuq._capture.program.axes import Axis
 from jaxuq._capture.program.graph import Node, Value
 from jaxuq._capture.segments import Segments
+from jaxuq._core import checks
 
 _APPLYING = {"select_n", "mul", "dot_general"}
 _RESHAPING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "copy"}
@@ -77,12 +77,11 @@ def warn_of_padding(batch: Batch, positions: Mapping[str, Sequence[Axis]]) -> No
     family = axes.Families(batch.graph.nodes).of
     known = set(map(family, padded))
     if names := [k for k, own in positions.items() if known & set(map(family, own))]:
-        warnings.warn(
+        checks.warn(
             "The model seems to leave out padding, by lengths or a mask, but the "
             f"layers {names} include it, so they change with the padded length. Say "
             "which positions are real with `mask`, such as mask=lambda x, lengths: "
-            "jnp.arange(x.shape[1]) < lengths[:, None]. If all are, return ones.",
-            stacklevel=2,
+            "jnp.arange(x.shape[1]) < lengths[:, None]. If all are, return ones."
         )
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.types import Activations, Array, InputError, native
+from jaxuq._core.types import Activations, Array, InputError, InputWarning, native
 
 LARGEST_NORM = 1e15  # Of a row that methods square in float32.
 IGNORED = -100  # The label of a position that has none, as in PyTorch and transformers.
@@ -284,11 +284,11 @@ def check_share(name: str, value: float, or_all: bool = False) -> None:
         raise InputError(f"`{name}` must lie between 0 and 1, such as 0.95: {value}.")
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[InputWarning] = InputWarning) -> None:
     """Warns at the line of the user's code that called the library."""
     modules = (
         frame.f_globals.get("__name__", "")
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
     inside = itertools.takewhile(lambda name: name.startswith("jaxuq."), modules)
-    warnings.warn(message, stacklevel=len(list(inside)) + 1)
+    warnings.warn(message, category, stacklevel=len(list(inside)) + 1)

@@ -15,6 +15,14 @@ class InputError(ValueError):
     """A fault in what the user gave. The message names the cause and the fix."""
 
 
+class InputWarning(UserWarning):
+    """A likely fault in what the user gave. The message names the cause and the fix."""
+
+
+class FewRowsWarning(InputWarning):
+    """A fit's own threshold rests on few rows, which calibrating it mends."""
+
+
 def is_tensor(x: Any) -> bool:
     """Whether `x` is a PyTorch tensor, told without importing PyTorch."""
     return hasattr(type(x), "detach") and hasattr(x, "numpy")

@@ -11,8 +11,7 @@ from jaxuq._core.checks import Signature
 from jaxuq._core.groups import Groups, warn_of_unknown
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError, PyTree
-from jaxuq._data.axes import Axes
-from jaxuq._data.head import Head
+from jaxuq._data.training import Training
 from jaxuq._detector.probabilities import Scaling
 from jaxuq._methods import Method
 from jaxuq._methods.adaptation import Adaptation
@@ -21,16 +20,6 @@ from jaxuq._numerics.conformal import Ranked
 from jaxuq._numerics.rare_classes import Lift
 
 DEFAULT_KEEP = 0.95
-
-
-@saved_as("detector.Training")
-class Training(NamedTuple):
-    """What a detector knows of the rows that it was fitted on."""
-
-    fingerprints: Array  # [precisions, k], the least of theirs.
-    forms: Array  # [3], the `outputs.forms` that they all had
-    heads: dict[str, Head] | None = None  # Under its layer's name, if one was found
-    axes: dict[str, Axes] | None = None
 
 
 @saved_as("calibration.Labelled")

@@ -4,18 +4,17 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core import checks
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._data import copies
 from jaxuq._data.audit import Audit
 from jaxuq._data.labels import real_positions
 from jaxuq._data.sampled import SampledStream
 from jaxuq._data.source import Batches, Source
-from jaxuq._detector.detector import Detector, Training
+from jaxuq._data.training import recorded
+from jaxuq._detector.detector import Detector
 from jaxuq._kinds.classes import CLASSES, NotOneHotError
 from jaxuq._kinds.multi_label import are_sigmoids
 from jaxuq._methods import (
@@ -174,14 +173,5 @@ def _fit(batches: Source, method: Method | None, one_batch: bool = False) -> Det
     stream = SampledStream(batches, method.layers, one_batch, method.output, audit)
     with jax.set_mesh(None):  # Each device works alone; `stream` recalls the mesh.
         state = fit_state(method, stream)
-        sketch = stream.merge_processes(copies.merged, audit.sketch)
-        forms = stream.merge_processes(np.logical_and, audit.forms)
-        heads = stream.heads(
-            forms, stream.merge_processes(np.minimum, audit.typical_error())
-        )
-        training = Training(
-            sketch, forms, heads or None, stream.principal_axes() or None
-        )
-        with jax.enable_x64(False):
-            training = jax.tree.map(jnp.asarray, training)
+        training = recorded(stream, audit)
     return Detector(method, stream.given, state, _training=training)

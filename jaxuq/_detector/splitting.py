@@ -9,7 +9,7 @@ import numpy as np
 from jaxuq._core import checks, positions
 from jaxuq._core.groups import Groups
 from jaxuq._core.sharding import check_on_host, to_host
-from jaxuq._core.types import Activations, Array
+from jaxuq._core.types import Activations, Array, FewRowsWarning
 from jaxuq._data import copies
 from jaxuq._detector.calibration import calibrate, check_goal
 from jaxuq._detector.detector import Detector
@@ -68,8 +68,8 @@ def fit_and_calibrate(
     goal = check_goal(keep, labels is not None, max_error, confidence)
     method = method or method_for(activations, labels)  # A half may be one-hot.
     train, held_out = _halves(activations, method.output.any_rank)
-    with warnings.catch_warnings():  # Its own threshold is about to be replaced.
-        warnings.filterwarnings("ignore", r".*jaxuq\.calibrate")
+    # The fit's own threshold is about to be replaced.
+    with warnings.catch_warnings(action="ignore", category=FewRowsWarning):
         detector = fit(train, labels, method)
     return calibrate(
         detector,

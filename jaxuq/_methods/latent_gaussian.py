@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxuq._core.checks import warn
 from jaxuq._core.naming import saved_as
-from jaxuq._core.types import Activations, InputError
+from jaxuq._core.types import Activations, FewRowsWarning, InputError
 from jaxuq._data.stream import Stream
 from jaxuq._methods.protocol import Scores
 from jaxuq._methods.registry import register_method
@@ -128,7 +128,8 @@ class LatentGaussian(ByClass):
                     f"Class {k} has only {counts[k]} correctly classified rows for "
                     f"layer {name!r}, so its percentiles are too tight and too many "
                     "new rows will be rejected. Set the threshold on held-out rows "
-                    "with jaxuq.calibrate, or add rows."
+                    "with jaxuq.calibrate, or add rows.",
+                    FewRowsWarning,
                 )
                 return
 

@@ -1,7 +1,6 @@
 """Choosing layers: by name, by pattern, or by default."""
 
 import fnmatch
-import warnings
 from collections.abc import Callable, Sequence
 
 from jaxuq._capture.batch import Batch
@@ -10,6 +9,7 @@ from jaxuq._capture.layers.catalogue import LOGITS_INPUT, Catalogue
 from jaxuq._capture.program.graph import Call, Value
 from jaxuq._capture.reading import Reader
 from jaxuq._capture.taps import INPUT
+from jaxuq._core import checks
 from jaxuq._core.types import InputError
 
 _DEFAULT_COUNT = 3
@@ -66,11 +66,10 @@ def default(
     last = [LOGITS_INPUT] if has_head else []
     chosen += _for_other_inputs(layers, [*chosen, *last], is_usable)
     if layers.graph.has_logits and not has_head:
-        warnings.warn(
+        checks.warn(
             f"The layers lack {LOGITS_INPUT!r}: the features that the classifier reads "
             "are inside a loop, or do not match the logits row for row. Choose with "
-            "layers=...",
-            stacklevel=2,
+            "layers=..."
         )
     return chosen + last
 
@@ -155,11 +154,10 @@ def _warn_of_hidden_depth(layers: Catalogue, batch: Batch) -> None:
         if over_time or not (node.products and weighs and node.results[0].is_data):
             continue
         if node.name == "while" or node.products > max(1, layers.graph.depth / 3):
-            warnings.warn(
+            checks.warn(
                 f"The default layers do not span the model's depth: those inside its "
                 f"{node.name} cannot be captured. Run the blocks in a Python loop or a "
-                "scan over their weights, or choose with layers=...",
-                stacklevel=2,
+                "scan over their weights, or choose with layers=..."
             )
             return
 

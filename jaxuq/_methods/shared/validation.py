@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxuq._core.checks import warn
-from jaxuq._core.types import InputError
+from jaxuq._core.types import FewRowsWarning, InputError
 from jaxuq._data import copies
 from jaxuq._data.reservoir import Sample
 from jaxuq._kinds import CLASSES, Output
@@ -45,7 +45,8 @@ def check_size(rows: int) -> None:
         warn(
             f"The threshold rests on only {rows} training rows, so the share that it "
             f"keeps may be far from {_KEEP}. Set it on held-out rows with "
-            "jaxuq.calibrate, or add rows."
+            "jaxuq.calibrate, or add rows.",
+            FewRowsWarning,
         )
 
 
