@@ -11,13 +11,13 @@ from jaxuq._capture import capture, list_layers, pool, tap
 from jaxuq._core.types import Activations, InputError, InputWarning
 from jaxuq._detector.accuracy import AccuracyEstimate, estimate_accuracy
 from jaxuq._detector.assessment import Assessment, Reason, assess, label_set
-from jaxuq._detector.calibration import calibrate
+from jaxuq._detector.calibration.chain import calibrate
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.drift import Monitor, observe, watch
+from jaxuq._detector.evaluation import Verdict
 from jaxuq._detector.fitting import fit, fit_batches
-from jaxuq._detector.intervals import interval
+from jaxuq._detector.intervals.ends import interval
 from jaxuq._detector.scoring import (
-    Verdict,
     accept,
     explain,
     guard,

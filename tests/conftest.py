@@ -68,4 +68,4 @@ def refusal(capsys):
 @pytest.fixture
 def untuned_intervals(monkeypatch):
     """Every held-out target sets the quantile, so that covered rows can be counted."""
-    monkeypatch.setattr("jaxuq._detector.intervals.held_out._MOST_TUNING_ROWS", 0)
+    monkeypatch.setattr("jaxuq._detector.calibration.split._MOST_TUNING_TARGETS", 0)

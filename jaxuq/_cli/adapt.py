@@ -34,35 +34,22 @@ def define(values: flags.FlagValues) -> None:
     calibrating.define(values)
 
 
-def _goal(detector: Detector, asked: dict[str, Any]) -> dict[str, Any]:
-    """What the flags leave open stays as the detector has it."""
-    if (calibration := detector._calibration) is None:
-        return asked
-    goal = {} if asked.keys() - {"per_class"} else dict(calibration.goal)
-    return goal | {"per_class": calibration.classes > 1} | asked
-
-
-def _check_like_before(
-    detector: Detector, held_out: saved.Saved, labelled: bool
-) -> None:
-    """Refuses a file without the labels or the groups that the calibration had."""
-    if (calibration := detector._calibration) is None:
-        return
-    if calibration.errors is not None and calibration.errors.own_term is not None:
+def _arguments(
+    detector: Detector, held_out: saved.Saved, asked: dict[str, Any]
+) -> dict[str, Any]:
+    """The keywords of `calibrate`: from the flags, the file and the old request."""
+    labels = calibrating.labels(held_out, detector.method, "max_error" in asked)
+    arguments = asked | {"labels": labels, "groups": held_out.groups}
+    if detector._calibration is None:
+        return arguments
+    request = detector._calibration.request
+    if "scale" in request.given:
         raise InputError(
             "This detector is calibrated with `scale`, which files do not hold. Call "
             "jaxuq.adapt(..., scale=...) from Python."
         )
-    had_labels = calibration.labelled is not None or calibration.errors is not None
-    for name, lost in (
-        ("labels", had_labels and not labelled),
-        ("groups", detector._by_group and held_out.groups is None),
-    ):
-        if lost:
-            raise InputError(
-                f"{held_out.path} has no array named {name!r}, and the detector was "
-                "calibrated with one. Save it there, or what it gives would be lost."
-            )
+    with saved.errors_in(held_out.path):
+        return request.repeated(arguments)
 
 
 def _chosen(text: str | None, found: list[Cluster]) -> dict[int, Cluster]:
@@ -89,9 +76,7 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     with options.stages() as stage:
         detector = load(paths[0])
         held_out = saved.read(held_out_path, detector.layers)
-        goal = _goal(detector, asked)
-        labels = calibrating.labels(held_out, detector.method, "max_error" in goal)
-        _check_like_before(detector, held_out, labels is not None)
+        arguments = _arguments(detector, held_out, asked)
 
         def traffic() -> Iterator[Activations]:
             for count, path in enumerate(paths[1:], 1):
@@ -110,9 +95,7 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
                 traffic,
                 held_out.activations,
                 [*chosen.values()],
-                labels=labels,
-                groups=held_out.groups,
-                **goal,
+                **arguments,
             )
     save(adapted, out, metadata=load_metadata(paths[0]))
     lines = [

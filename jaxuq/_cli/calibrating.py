@@ -6,7 +6,7 @@ import numpy as np
 from absl import flags
 
 from jaxuq._cli import options
-from jaxuq._detector.calibration import check_goal
+from jaxuq._detector.calibration.request import requested
 from jaxuq._io import saved
 from jaxuq._methods import Method
 
@@ -24,9 +24,10 @@ def define(values: flags.FlagValues) -> None:
 
 def asked(values: flags.FlagValues) -> dict[str, Any]:
     """The keywords of `calibrate` that were given, checked."""
-    labelled = values.max_error is not None
-    check_goal(values.keep, labelled, values.max_error, values.confidence)
-    return options.given(values, (*_GOALS, "per_class"))
+    found = options.given(values, (*_GOALS, "per_class"))
+    # Labels and any earlier goal are read later, so all that can be wrong yet is these.
+    requested(**found, labels=values.max_error)
+    return found
 
 
 def labels(held_out: saved.Saved, method: Method, needed: bool) -> np.ndarray | None:

@@ -13,7 +13,7 @@ from jaxuq._core import checks
 from jaxuq._core.types import InputError
 from jaxuq._data.labels import real_positions
 from jaxuq._data.source import Batch
-from jaxuq._detector.calibration import calibrate
+from jaxuq._detector.calibration.chain import calibrate
 from jaxuq._detector.fitting import fit_batches, method_for
 from jaxuq._detector.splitting import fit_and_calibrate
 from jaxuq._io import saved

@@ -14,7 +14,7 @@ from numpy.testing import assert_, assert_allclose, assert_array_equal
 from jaxuq import metrics
 from jaxuq._core.types import Activations, Array, InputError, PyTree
 from jaxuq._detector.assessment import assess
-from jaxuq._detector.calibration import calibrate
+from jaxuq._detector.calibration.chain import calibrate
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.fitting import fit, fit_batches
 from jaxuq._detector.scoring import LOWEST, evaluate, score

@@ -11,9 +11,12 @@ from scipy import stats
 from jaxuq._core import padding
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import assessment, identity, path, thresholds
-from jaxuq._detector.detector import Detector, Profile, check_detector
+from jaxuq._detector import assessment, identity, path
+from jaxuq._detector.calibration.profile import Profile
+from jaxuq._detector.calibration.record import Calibration
+from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import LOWEST, judge, readings
+from jaxuq._numerics.margins import lowered
 
 _TAILS = np.array([0.02, 0.05, 0.1, 0.25, 0.5, 0.8])  # Of each held-out score
 _FALSE_ALARM = 0.01
@@ -61,7 +64,7 @@ class Change(NamedTuple):
 
 def _tails(held_out: Profile) -> dict[str, np.ndarray]:
     return {
-        name: np.quantile(thresholds.lowered(np.asarray(x)), _TAILS, method="lower")
+        name: np.quantile(lowered(np.asarray(x)), _TAILS, method="lower")
         for name, x in held_out.scores.items()
     }
 
@@ -83,10 +86,12 @@ def _right(scores: np.ndarray, held_out: np.ndarray, accuracy: float) -> float:
 
 def tally(detector: Detector, activations: Activations) -> Traffic:
     """Sums up the real rows, a chunk at a time. The detector must have a `Profile`."""
-    calibration = jax.tree.map(to_host, detector._calibration)
-    held_out, tails = calibration.held_out, _tails(calibration.held_out)
+    assert detector._calibration
+    held_out = jax.tree.map(to_host, detector._calibration.profile)
+    tails = _tails(held_out)
+    detector = dataclasses.replace(detector, _adaptation=None)  # As in the profile
     novelty, errors = held_out.scores["novelty"], held_out.scores["errors"]
-    errors, total = thresholds.lowered(errors), None
+    errors, total = lowered(errors), None
     accuracy = 0 if held_out.accuracy is None else float(held_out.accuracy[0])
     for chunk, count in padding.chunks(path.admit(detector, activations)[0]):
         read = jax.tree.map(to_host, path.answer(_read, detector, chunk))
@@ -101,7 +106,7 @@ def tally(detector: Detector, activations: Activations) -> Traffic:
             counts=counts,
             familiarity=np.sum(ranks) / len(novelty),
             confident=np.sum(confident, dtype=float),
-            trusted=_right(read["both"], calibration.scores, accuracy),
+            trusted=_right(read["both"], held_out.joint, accuracy),
         )
         total = jax.tree.map(np.add, total, part) if total else part
     if not (total and total.rows):
@@ -136,13 +141,16 @@ def _moved(counts: np.ndarray, usual: np.ndarray) -> float:
     return np.sqrt(max(distance**2 - noise**2, 0)) / 2
 
 
-def estimate(held_out: Profile, traffic: Traffic) -> AccuracyEstimate:
-    """Outliers among familiar rows are wrong. If all rows have moved, many are not.
+def estimate(calibration: Calibration, traffic: Traffic) -> AccuracyEstimate:
+    """Blends three estimates of accuracy, by how far the traffic has shifted.
 
+    Outliers among familiar rows are wrong, but if all rows have moved, many are not.
     So the estimate is `trusted`, until the rows that are no outliers look unfamiliar
     too. It then leans on `confident`, and on how far the answers have piled up in some
     classes, which among familiar rows would only mean that the true mix has changed.
     """
+    held_out = calibration.profile
+    assert held_out is not None
     assert held_out.accuracy is not None
     rows, before = traffic.rows, float(held_out.accuracy[0])
     familiarity, confident, trusted = (min(x / rows, 1) for x in traffic[2:])
@@ -155,7 +163,7 @@ def estimate(held_out: Profile, traffic: Traffic) -> AccuracyEstimate:
     near, far = (confident + trusted) / 2, np.sqrt(confident * balanced)
     found = trusted + breadth * (far + familiarity * (near - far) - trusted)
 
-    size = 1 / (1 / rows + 1 / len(held_out.scores["errors"]))
+    size = 1 / (1 / rows + 1 / int(calibration.sizes.labelled[0]))
     share = (found * size + 1) / (size + 2)
     doubt = math.hypot(
         _STANDARD_ERRORS * np.sqrt(share * (1 - share) / size),
@@ -182,8 +190,9 @@ def estimate_accuracy(detector: Detector, activations: Activations) -> AccuracyE
     """
     check_detector(detector)
     detector.method.output.require("estimate_accuracy")
-    held_out = detector._calibration and detector._calibration.held_out
-    if not held_out or held_out.accuracy is None:
+    calibration = detector._calibration
+    profile = calibration and calibration.profile
+    if not (calibration and profile) or profile.accuracy is None:
         raise InputError(
             "The estimate needs held-out labels, and more of the held-out rows than "
             "release 0.1 kept. Call jaxuq.calibrate(detector, held_out, labels=y)."
@@ -191,4 +200,4 @@ def estimate_accuracy(detector: Detector, activations: Activations) -> AccuracyE
     check_on_host("estimate_accuracy", detector, activations)
     if identity.model_changed(detector, activations):
         raise InputError(identity.MODEL_CHANGED)
-    return estimate(held_out, tally(detector, activations))
+    return estimate(calibration, tally(detector, activations))

@@ -11,15 +11,16 @@ from jaxuq._core.groups import Groups
 from jaxuq._core.outputs import masked
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path, probabilities
+from jaxuq._detector.calibration.labels import ClassCalibration
+from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import (
-    Calibration,
-    ClassCalibration,
     Detector,
     check_detector,
     check_groups,
 )
+from jaxuq._detector.evaluation import Evaluation
 from jaxuq._detector.path import Rows
-from jaxuq._detector.scoring import Evaluation, judge
+from jaxuq._detector.scoring import judge
 from jaxuq._kinds.output import Request
 from jaxuq._numerics import conformal
 
@@ -94,7 +95,7 @@ def _calibration(detector: Detector, name: Request) -> Calibration:
 
 
 def _class_calibration(calibration: Calibration) -> ClassCalibration:
-    if calibration.labelled is None:
+    if not isinstance(calibration.labelled, ClassCalibration):
         raise InputError(f"Label sets need held-out labels. Call {_CALL} first.")
     return calibration.labelled
 
@@ -118,32 +119,11 @@ def class_scores(
     return probabilities.log_probabilities(logits, are_probabilities)
 
 
-def _is_junk(calibration: Calibration, found: Evaluation) -> jax.Array:
-    if calibration.junk_limit is None or found.scores.support is None:
-        return jnp.zeros_like(found.valid)
-    return found.valid & (found.scores.support < calibration.junk_limit)
-
-
-def _trust(calibration: Calibration, found: Evaluation) -> jax.Array:
+def _trust(labelled: ClassCalibration, found: Evaluation) -> jax.Array:
     """How much the model's answer counts: 1 within the support, and less past it."""
-    limit, scale = calibration.junk_limit, calibration.junk_scale
-    if limit is None or scale is None or found.scores.support is None:
+    if labelled.doubt is None or found.scores.support is None:
         return jnp.ones_like(found.scores.raw)
-    support = jnp.where(found.valid, found.scores.support, 0)
-    return 1 / (1 + jnp.square(jnp.maximum(limit - support, 0) / scale))
-
-
-def _is_novel(
-    calibration: Calibration, found: Evaluation, unfamiliar: jax.Array, junk: jax.Array
-) -> jax.Array:
-    """A rare class is unusual among all rows, so a row must be so within its class."""
-    predicted = calibration.protected(found.predicted_class, found.scores.support)
-    if (limits := calibration.novelty_limits) is not None:
-        unfamiliar &= found.raw("novelty") < jnp.take(limits, predicted)
-    limits, support = calibration.support_limits, found.scores.support
-    if limits is not None and support is not None:
-        junk &= support < jnp.take(limits, predicted)
-    return unfamiliar | junk | found.in_cluster
+    return labelled.doubt.trust(jnp.where(found.valid, found.scores.support, 0))
 
 
 def _p_correct_unscored(
@@ -164,25 +144,23 @@ def assess_rows(detector: Detector, rows: Rows) -> Assessment:
         found.predicted_class,
         found.valid,
     )
-    novelty = calibration.scores if calibration.novelty is None else calibration.novelty
     cell = calibration.cell(rows.groups, predicted)
-    familiarity = calibration.p_value(novelty, found.raw("novelty"), cell)
+    familiarity = calibration.thresholds.novelty.p_value(found.raw("novelty"), cell)
     familiarity = jnp.where(valid, familiarity, 0)
     if not detector.method.scores_novelty:
         familiarity = jnp.full_like(familiarity, jnp.nan)
-    junk = _is_junk(calibration, found)
-    unfamiliar = (familiarity <= 1 - calibration.keep) & detector.method.needs_layers
+    unfamiliar = (familiarity <= 1 - calibration.request.keep) & ~found.usual
     reasons = {
         Reason.INVALID: ~valid,
-        Reason.UNKNOWN_GROUP: cell >= len(calibration.threshold),
+        Reason.UNKNOWN_GROUP: cell >= calibration.cells,
         Reason.ACCEPTED: found.verdict.accepted,
-        Reason.NOVEL: _is_novel(calibration, found, unfamiliar, junk),
+        Reason.NOVEL: found.novel | (unfamiliar & detector.method.needs_layers),
     }
     reason = jnp.select(
         [*reasons.values()], [x.value for x in reasons], Reason.AMBIGUOUS.value
     )
     result = Assessment(familiarity, jnp.int32(reason), None, None)
-    if (labelled := calibration.labelled) is None:
+    if not isinstance(labelled := calibration.labelled, ClassCalibration):
         return result
     logs = class_scores(detector, found, rows, labelled.are_probabilities)
     scaling, answers = labelled.scaling, output.answers(found.verdict.prediction)
@@ -192,7 +170,7 @@ def assess_rows(detector: Detector, rows: Rows) -> Assessment:
         possible *= labelled.base_rates[None]
     guess = possible / possible.sum(-1, keepdims=True)
     chance = guess.max(-1).prod(range(1, guess.ndim - 1))
-    trust = _trust(calibration, found)
+    trust = _trust(labelled, found)
     right = trust * right + (1 - trust) * jnp.minimum(right, chance)
     right = jnp.where(valid, right, _p_correct_unscored(labelled, rows, predicted))
     result = dataclasses.replace(result, _p_correct=right)
@@ -245,15 +223,15 @@ def _label_set(
     predicted, classes = found.predicted_class, jnp.arange(logs.shape[1])[None]
     cell = calibration.cell(rows.groups, predicted)[:, None]
     # In its group, the cell that a row would have under each label.
-    cells = cell - predicted[:, None] + classes if calibration.classes > 1 else cell
+    cells = cell + (classes - predicted[:, None]) * calibration.request.per_class
     least = jnp.minimum(
-        calibration.bounds(labelled.by_prediction, coverage, cell),
-        calibration.bounds(labelled.by_label, coverage, cells),
+        labelled.by_prediction.bound(coverage, cell),
+        labelled.by_label.bound(coverage, cells),
     )
     sets = (logs >= least) | ~found.valid[:, None]
     if not allow_empty:
         sets |= ~sets.any(1, keepdims=True) & (classes == logs.argmax(1)[:, None])
-    junk = _trust(calibration, found) < coverage
+    junk = _trust(labelled, found) < coverage
     return detector.method.output.widened(sets, logs, junk)
 
 
@@ -274,7 +252,8 @@ def label_set(
     be scored has every class, and that of junk never has just one.
 
     For a multi-label model, the set holds all of the row's labels with that
-    probability. It has every label that is likelier than not, and junk's has all.
+    probability. It has every label that is likelier than not, and junk's has all. Among
+    the rows that have a label, sets miss at most 1.5 times as often as was asked.
 
     Args:
       detector: A classifier's, from `calibrate` with `labels`.
@@ -290,6 +269,6 @@ def label_set(
     check_groups(detector, groups, activations)
     if not detector._classes:
         raise InputError("Label sets need a classifier's logits, and its class labels.")
-    rows = len(_class_calibration(calibration).by_label.scores)
+    rows = len(_class_calibration(calibration).by_prediction.scores)
     settings = conformal.checked(coverage, rows), bool(allow_empty)
     return path.run(_label_set, detector, activations, *settings, groups=groups)

@@ -26,9 +26,11 @@ from scipy import special
 from jaxuq._core import checks, padding
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import path, thresholds
-from jaxuq._detector.detector import Calibration, Detector, check_detector
+from jaxuq._detector import path
+from jaxuq._detector.calibration.record import Calibration
+from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import readings
+from jaxuq._numerics.margins import lowered
 
 _TESTS = "novelty", "errors", "classes", "predictions"
 _TAILS = np.array([0.01, 0.03, 0.1, 0.3])  # The shares of held-out rows to bet on.
@@ -126,17 +128,14 @@ def _below(ascending: Array, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray
 def _events(name: str, calibration: Calibration) -> tuple[np.ndarray, np.ndarray]:
     """A test's `Bets.thresholds`, and for each its rank among the held-out rows."""
     if name == "novelty":
-        scores = (
-            calibration.scores if calibration.novelty is None else calibration.novelty
-        )
-        return _below(np.sort(scores), _TAILS)
-    if (held_out := calibration.held_out) is None:
+        return _below(np.sort(calibration.thresholds.novelty.scores), _TAILS)
+    if (held_out := calibration.profile) is None:
         raise InputError(
             f"Release 0.1 kept too little of the held-out rows to watch {name!r}. Call "
             "jaxuq.calibrate on this detector again."
         )
     if name == "errors":
-        return _below(thresholds.lowered(np.asarray(held_out.scores["errors"])), _TAILS)
+        return _below(lowered(np.asarray(held_out.scores["errors"])), _TAILS)
     if name == "classes":
         if held_out.classes is None:
             raise InputError(
@@ -153,9 +152,7 @@ def _events(name: str, calibration: Calibration) -> tuple[np.ndarray, np.ndarray
         )
     outputs = np.asarray(held_out.predictions)
     signed = np.hstack([outputs, -outputs[::-1]]).T
-    levels, each = zip(
-        *(_below(thresholds.lowered(x), _SHARES) for x in signed), strict=True
-    )
+    levels, each = zip(*(_below(lowered(x), _SHARES) for x in signed), strict=True)
     return np.concatenate(levels), np.concatenate(each)
 
 
@@ -163,7 +160,7 @@ def _bets(
     name: str, calibration: Calibration, false_alarm: float, repeats: int
 ) -> Bets:
     """Bets that are fair if each event is as likely as the held-out rows allow."""
-    rows, (levels, ranks) = len(calibration.scores), _events(name, calibration)
+    rows, (levels, ranks) = calibration.rows, _events(name, calibration)
     rest, risk = rows + 1 - ranks, false_alarm / 2 / len(ranks)
     bounds = np.where(rest > 0, special.betainccinv(ranks, rest, risk), 1)[:, None]
     gains = np.broadcast_arrays(1 - _FRACTIONS, 1 - _FRACTIONS + _FRACTIONS / bounds)
@@ -209,14 +206,14 @@ def watch(
     if not isinstance(repeats, int | np.integer) or repeats < 1:
         raise InputError(f"`repeats` must be a positive whole number, not {repeats!r}.")
     calibration = detector._calibration
-    if calibration is None or len(calibration.scores) < _FEWEST_ROWS:
+    if calibration is None or calibration.rows < _FEWEST_ROWS:
         raise InputError(
             f"A monitor compares rows with at least {_FEWEST_ROWS} held-out ones. Call "
             "jaxuq.calibrate(detector, held_out) with that many first."
         )
-    if calibration.inputs is not None:
+    if (inputs := calibration.sizes.inputs) is not None:
         raise InputError(
-            f"The held-out rows are positions of {calibration.inputs[0]} inputs, and a "
+            f"The held-out rows are positions of {inputs[0]} inputs, and a "
             "monitor needs independent ones. Calibrate with a `mask` that keeps one "
             "random position of each input."
         )

@@ -1,16 +1,9 @@
-"""Held-out rows that were fitted on, that repeat each other, or that `adapt` used."""
+"""Held-out rows that were fitted on, or that repeat each other."""
 
-import dataclasses
-
-import jax
 import numpy as np
 
 from jaxuq._core import checks
-from jaxuq._core.sharding import to_host
-from jaxuq._core.types import Activations
-from jaxuq._data import copies
 from jaxuq._data.copies import PLAIN
-from jaxuq._detector import path
 from jaxuq._detector.detector import Detector
 
 _FEWEST_FITTED, _FITTED_SHARE, _COPIED_SHARE = 3, 0.1, 0.2  # Less is usual in traffic.
@@ -56,27 +49,3 @@ def check_held_out(detector: Detector, hashes: np.ndarray, telling: np.ndarray) 
             "guarantees assume independent rows. Keep one of each, unless new inputs "
             "repeat like this by chance."
         )
-
-
-def for_searching(rows: path.Rows) -> tuple[np.ndarray, np.ndarray]:
-    """The half of the held-out rows that may help to find clusters, and all rows' keys.
-
-    A row's own values decide it, so the same row is in the same half every week.
-    """
-    layers, logits, mask, *_ = jax.tree.map(to_host, rows)
-    real = np.ones(len(logits), bool) if mask is None else mask != 0
-    keys, searched = copies.keys(Activations(layers, logits, real)), real.copy()
-    searched[real] = copies.tossed(keys[real])
-    return searched, keys
-
-
-def unspent(detector: Detector, held_out: Activations) -> Activations:
-    """With the half `for_searching` masked, if `adapt` has learnt from any of that."""
-    if detector._adaptation is None:
-        return held_out
-    rows, shape = path.admit(detector, held_out, lone_row=False)
-    searched, keys = for_searching(rows)
-    if not np.isin(keys[searched], to_host(detector._adaptation.spent)).any():
-        return held_out
-    real = True if rows.mask is None else to_host(rows.mask) != 0
-    return dataclasses.replace(held_out, mask=(real & ~searched).reshape(shape))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxuq._core import padding
 from jaxuq._core.groups import Groups, ids
 from jaxuq._core.types import Activations, Array, InputError, PyTree
 from jaxuq._detector import path
+from jaxuq._detector.adjustments.standing import Standing
 from jaxuq._detector.detector import (
     Detector,
     check_detector,
@@ -20,42 +21,12 @@ from jaxuq._detector.detector import (
     check_threshold,
     replaced,
 )
+from jaxuq._detector.evaluation import Detect, Evaluation, Verdict
 from jaxuq._detector.path import Rows
 from jaxuq._methods import LatentGaussian
 from jaxuq._methods.protocol import Scores, points_of, scores_of, with_raw
 from jaxuq._numerics import gaussian
 from jaxuq._numerics.conformal import LOWEST
-from jaxuq._numerics.rare_classes import lifted
-
-Detect = Literal["both", "errors", "novelty"]
-
-
-class Verdict(NamedTuple):
-    """For each input: the prediction, its `score`, and whether to `accept` it."""
-
-    prediction: jax.Array
-    score: jax.Array
-    accepted: jax.Array
-
-
-jax.export.register_namedtuple_serialization(Verdict, serialized_name="jaxuq.Verdict")
-
-
-class Evaluation(NamedTuple):
-    """Everything that one evaluation of some rows gives."""
-
-    verdict: Verdict
-    scores: Scores  # With the lowest scores for rows that are not `valid`.
-    valid: jax.Array
-    p_value: jax.Array | None
-    own_raw: jax.Array  # The method's, with no `Lift`.
-    in_cluster: Array  # In one that `adapt` learnt
-    predicted_class: jax.Array  # From `Output.classify`
-
-    def raw(self, detect: Detect) -> jax.Array:
-        """The raw score for one question. The method's only one may stand in for it."""
-        found = self.scores.raw if detect == "both" else getattr(self.scores, detect)
-        return self.own_raw if found is None else found
 
 
 def _canonical(detector: Detector, rows: Rows) -> tuple[Array, jax.Array]:
@@ -74,6 +45,21 @@ def embedded(detector: Detector, rows: Rows) -> tuple[jax.Array, jax.Array]:
     return points, valid & in_range
 
 
+def _adjusted(
+    detector: Detector, rows: Rows, scores: Scores, predicted_class: Array
+) -> Standing:
+    """The method's `scores` after each of the detector's adjustments."""
+    none = jnp.zeros(scores.raw.shape, bool)
+    standing = Standing(scores, scores.raw, predicted_class, none, none, none)
+    for adjustment in detector._adjustments:
+        standing = adjustment.adjusted(standing, lambda: embedded(detector, rows)[0])
+    if standing.scores.raw is scores.raw:
+        return standing
+    before = standing.scores._replace(raw=scores.raw)
+    mended = with_raw(detector.method, before, standing.scores.raw)
+    return standing._replace(scores=mended)
+
+
 def judge(detector: Detector, rows: Rows) -> Evaluation:
     """The one pure function behind every question, each of which takes a part of it."""
     method, calibration = detector.method, detector._calibration
@@ -83,22 +69,15 @@ def judge(detector: Detector, rows: Rows) -> Evaluation:
     logits = jnp.where(valid[:, None], logits, 0)
     state = replaced(detector._state, calibration.learned if calibration else None)
     found = scores_of(method, state, Activations(rows.layers, logits))
-    in_cluster: Array = jnp.zeros_like(valid)
-    if adaptation := detector._adaptation:
-        points, _ = embedded(detector, rows)
-        found, in_cluster = adaptation.penalised(method, found, points)
+    standing = _adjusted(detector, rows, found, predicted_class)
+    found = standing.scores
     for total in jax.tree.leaves((found.raw, found.errors, found.novelty)):
         valid &= jnp.isfinite(total)
 
     def floored(tree: PyTree, lowest: float) -> PyTree:
         return jax.tree.map(lambda x: jnp.where(valid, x, lowest), tree)
 
-    own_raw = floored(found.raw, LOWEST)
-    if calibration and (lift := calibration.lift):
-        protected = calibration.protected(predicted_class, found.support)
-        start = jnp.take(lift.starts, protected)
-        raw = lifted(found.raw, start, calibration.threshold, lift.end)
-        found = with_raw(method, found, jnp.asarray(raw))
+    own_raw = floored(standing.own_raw, LOWEST)
     least = 0 if method.bounded else LOWEST
     scores = floored(found.for_each_row(), LOWEST)._replace(
         score=floored(found.score, least),
@@ -111,14 +90,13 @@ def judge(detector: Detector, rows: Rows) -> Evaluation:
         accepted, p_value = scores.score > 0.5, None
     else:
         cell = calibration.cell(rows.groups, predicted_class)
-        least_raw = jnp.take(calibration.threshold, cell, fill_value=jnp.inf)
+        least_raw = jnp.take(calibration.thresholds.least, cell, fill_value=jnp.inf)
         accepted = scores.raw >= least_raw
-        p_value = calibration.p_value(calibration.scores, scores.raw, cell)
+        p_value = calibration.thresholds.scores.p_value(scores.raw, cell)
         p_value = jnp.where(valid, p_value, 0)
     verdict = Verdict(prediction, scores.score, accepted & valid)
-    return Evaluation(
-        verdict, scores, valid, p_value, own_raw, in_cluster, predicted_class
-    )
+    flags = standing.novel, standing.usual
+    return Evaluation(verdict, scores, valid, p_value, own_raw, predicted_class, *flags)
 
 
 def readings(

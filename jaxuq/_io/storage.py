@@ -15,14 +15,16 @@ import safetensors.numpy
 
 from jaxuq._core.checks import Signature
 from jaxuq._core.types import InputError, PyTree
-from jaxuq._detector.detector import Calibration, Detector, check_detector
+from jaxuq._detector.calibration.record import Calibration
+from jaxuq._detector.calibration.request import Request
+from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.drift import Monitor
 from jaxuq._io import method_json, trees
 from jaxuq._io.files import atomic, expanded
 from jaxuq._io.room import room_for
-from jaxuq._migrations import monitors, records, upgraded, version1
+from jaxuq._migrations import calibration4, monitors, records, version1
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _OWN_KEYS = "format", "format_version", "detector", "sha256"
 _FOR_ROOM = "Free some memory, or fit a smaller detector, on fewer or narrower layers."
 
@@ -92,7 +94,7 @@ def save(
     check_detector(detector)
     calibration = detector._calibration
     fields = dict(vars(calibration)) if calibration else {}
-    goal = fields.pop("goal", None)
+    request = fields.pop("request", None)
     _rename_learned(fields, trees.saved_fields(detector._state))
     tensors: dict[str, np.ndarray] = {}
     structure = {
@@ -107,7 +109,7 @@ def save(
             **method_json.described(detector.method),
             "layers": detector.layers,
             "classes": detector._signature.classes,
-            "calibration": goal and dict(goal),
+            "calibration": request and request._asdict(),
             "structure": structure,
             "metadata": metadata,
         }
@@ -137,7 +139,7 @@ def load(path: str | os.PathLike[str]) -> Detector | Any:
         structure = described.pop("structure")
         upgrade = functools.partial(records.upgraded, stored.version)
         read = functools.partial(_part, structure, tensors, upgrade)
-        detector = upgraded(_detector(read, **described))
+        detector = _detector(read, stored.version, **described)
         monitor = read("monitor", Monitor.__module__)
         return detector if monitor is None else monitors.upgraded(detector, *monitor)
 
@@ -226,11 +228,12 @@ def _part(
 
 def _detector(
     read: Callable[[str, str], PyTree],
+    version: str,
     method: str,
     settings: dict[str, Any],
     layers: dict[str, int],
     classes: int,
-    calibration: dict[str, float] | None,
+    calibration: dict[str, Any] | None,
 ) -> Detector:
     chosen = method_json.restored(method, settings)
     state, fields, training, adaptation = (
@@ -243,5 +246,9 @@ def _detector(
     if calibration is None:
         return Detector(chosen, signature, state, None, training, adaptation)
     _rename_learned(fields, {x: name for name, x in trees.saved_fields(state).items()})
-    calibrated = Calibration(goal=tuple(calibration.items()), **fields)
+    if version in calibration4.VERSIONS:
+        calibrated = calibration4.upgraded(calibration, fields)
+    else:
+        request = Request(**calibration | {"given": tuple(calibration["given"])})
+        calibrated = Calibration(request, **fields)
     return Detector(chosen, signature, state, calibrated, training, adaptation)

@@ -179,6 +179,9 @@ class MultiLabel(Output):
     def least_true(self, logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return logs[..., 1].min(1, where=labels == 1, initial=0)
 
+    def always_covered(self, labels: np.ndarray) -> np.ndarray:
+        return (labels != 1).all(1)
+
     def widened(self, sets: jax.Array, logs: jax.Array, junk: jax.Array) -> jax.Array:
         """Where most rows have no label, empty sets alone would give the coverage."""
         return sets | (logs > math.log(0.5)) | junk[:, None]

@@ -162,6 +162,10 @@ class Output(abc.ABC):
         """The highest bound on `of_columns(logs)` at which a set covers each row."""
         return np.take_along_axis(logs, labels[:, None], 1)[:, 0]
 
+    def always_covered(self, labels: np.ndarray) -> np.ndarray:
+        """Which rows even an empty set covers."""
+        return np.zeros(len(labels), bool)
+
     def widened(self, sets: jax.Array, logs: jax.Array, junk: jax.Array) -> jax.Array:
         """Label sets with any further members, which cannot void their guarantee."""
         return sets

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
-from jaxuq._methods.protocol import Method, Scores, with_raw
 from jaxuq._numerics.matrices import product
 
 
@@ -27,43 +26,3 @@ class Membership(NamedTuple):
     def of(self, points: Array) -> Array:
         kernel = gaussian_kernel(points, self.centres, self.sharpness)
         return (kernel * self.weights[None]).sum(1)
-
-
-@saved_as("adaptation.Adaptation")
-class Adaptation(NamedTuple):
-    """The clusters that a detector has learnt to stop.
-
-    Attributes:
-      memberships: One for each cluster.
-      gains: What a membership of 1 takes from the raw and from the novelty score,
-        `[clusters, 2]`.
-      least_membership: From here on, a row that is rejected is `NOVEL`, `[1]`.
-      spent: The fingerprints of the held-out rows that helped, `[n]`.
-    """
-
-    memberships: tuple[Membership, ...]
-    gains: Array
-    least_membership: Array
-    spent: Array
-
-    def values(self, points: Array) -> Array:
-        """Each point's memberships, `[clusters, n]`, of which none is negative."""
-        xp = points.__array_namespace__()
-        return xp.maximum(xp.stack([x.of(points) for x in self.memberships]), 0)
-
-    def penalised(
-        self, method: Method, scores: Scores, points: Array
-    ) -> tuple[Scores, Array]:
-        """The scores, lowered but for that of errors, and which rows are in a cluster.
-
-        The penalty is quadratic, so the known classes beside a cluster hardly feel it.
-        The greatest counts, so clusters that overlap do not add up.
-        """
-        values = self.values(points)
-        of_raw, of_novelty = (self.gains[:, :, None] * values[:, None] ** 2).max(0)
-        scores = scores._replace(
-            errors=scores.raw if scores.errors is None else scores.errors,
-            novelty=None if scores.novelty is None else scores.novelty - of_novelty,
-        )
-        lowered = with_raw(method, scores, scores.raw - of_raw)
-        return lowered, values.max(0) >= self.least_membership

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
-from jaxuq._detector.detector import ScaledErrors
+from jaxuq._detector.calibration.targets import ScaledErrors
 from jaxuq._methods.protocol import Scores
 from jaxuq._numerics.conformal import Ranked
 

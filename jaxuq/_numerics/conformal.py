@@ -16,12 +16,46 @@ from jaxuq._core.types import Array, InputError
 LOWEST = float(jnp.finfo(jnp.float32).min)  # The score of a row that has none.
 
 
+@saved_as("conformal.Pools")
+class Pools(NamedTuple):
+    """The scores that cells with too few of their own share, laid out as `Ranked`."""
+
+    scores: Array  # [m]
+    counts: Array  # [pools]
+    of_cells: Array  # [cells], each one's pool, or -1 if it has enough scores
+
+
 @saved_as("conformal.Ranked")
 class Ranked(NamedTuple):
-    """Held-out scores, sorted by group and then by value. Padding may follow."""
+    """Held-out scores, sorted by cell and then by value. Padding may follow.
+
+    Each cell is a category of Mondrian conformal prediction. One past the last has no
+    scores.
+    """
 
     scores: Array  # [n]
-    counts: Array  # [groups]
+    counts: Array  # [cells]
+    pools: Pools | None = None
+
+    def p_value(self, scores: jax.Array, cell: jax.Array) -> jax.Array:
+        """`(1 + held-out scores ≤ score) / (1 + held-out scores)`, within each cell."""
+        return self._asked(functools.partial(_p_value, scores), cell)
+
+    def bound(self, coverage: float, cell: jax.Array, upper: bool = False) -> jax.Array:
+        """What a new score of each `cell` reaches, or with `upper` stays within.
+
+        That holds with probability at least `coverage`. With too few scores for it, the
+        bound is infinite.
+        """
+        return self._asked(functools.partial(_bound, coverage, upper), cell)
+
+    def _asked(self, ask: Callable[..., jax.Array], cell: jax.Array) -> jax.Array:
+        own = ask(jnp.asarray(self.scores), jnp.asarray(self.counts), cell)
+        if self.pools is None:
+            return own
+        scores, counts, of_cells = map(jnp.asarray, self.pools)
+        pool = jnp.take(of_cells, cell, fill_value=-1)
+        return jnp.where(pool < 0, own, ask(scores, counts, pool))
 
 
 def rank(rows: int, coverage: float) -> int:
@@ -54,31 +88,46 @@ def _decimal(share: float) -> Fraction:
     return Fraction(str(share))  # In binary, 0.9 is a little over nine tenths.
 
 
-def members(scores: np.ndarray, group: np.ndarray, groups: int) -> list[np.ndarray]:
-    """The indices of each group's rows, by ascending score."""
-    counts = np.bincount(group, minlength=groups)
-    return np.split(np.lexsort((scores, group)), np.cumsum(counts)[:-1])
+def members(scores: np.ndarray, cell: np.ndarray, cells: int) -> list[np.ndarray]:
+    """The indices of each cell's rows, by ascending score."""
+    counts = np.bincount(cell, minlength=cells)
+    return np.split(np.lexsort((scores, cell)), np.cumsum(counts)[:-1])
 
 
 def ranked(
     scores: np.ndarray,
-    group: np.ndarray,
-    groups: int,
+    cell: np.ndarray,
+    cells: int,
     lowered: Callable[[np.ndarray], np.ndarray],
 ) -> Ranked:
-    """The scores of each group, `lowered` by a margin for rounding."""
-    parts = [lowered(scores[rows]) for rows in members(scores, group, groups)]
+    """The scores of each cell, `lowered` by a margin for rounding."""
+    parts = [lowered(scores[rows]) for rows in members(scores, cell, cells)]
     return Ranked(np.concatenate(parts), np.array([*map(len, parts)], np.int32))
 
 
-def p_value(held_out: Ranked, scores: jax.Array, group: jax.Array) -> jax.Array:
-    """`(1 + held-out scores ≤ score) / (1 + held-out scores)`, within each group.
+def pooled(own: Ranked, of_cells: np.ndarray, donors: np.ndarray) -> Ranked:
+    """With pools, on the host.
 
-    A group past the last has no rows.
+    Args:
+      own: Each cell's scores.
+      of_cells: The pool that each cell takes its scores from, or -1.
+      donors: The pool that each cell gives its scores to, or -1.
     """
-    known, counts = map(jnp.asarray, held_out)
-    count = jnp.take(counts, group, fill_value=0)
-    start = jnp.cumsum(counts)[group] - count
+    if (of_cells < 0).all():
+        return own
+    pool = np.repeat(donors, own.counts)
+    scores, pool = np.asarray(own.scores)[: len(pool)][pool >= 0], pool[pool >= 0]
+    counts = np.bincount(pool, minlength=len(of_cells)).astype(np.int32)
+    # An empty array could not be indexed.
+    scores = np.append(scores[np.lexsort((scores, pool))], np.float32(np.inf))
+    return own._replace(pools=Pools(scores, counts, of_cells.astype(np.int32)))
+
+
+def _p_value(
+    scores: jax.Array, known: jax.Array, counts: jax.Array, cell: jax.Array
+) -> jax.Array:
+    count = jnp.take(counts, cell, fill_value=0)
+    start = jnp.cumsum(counts)[cell] - count
     bits = len(known).bit_length()
 
     def bisect(i: jax.Array, below: jax.Array) -> jax.Array:
@@ -90,15 +139,9 @@ def p_value(held_out: Ranked, scores: jax.Array, group: jax.Array) -> jax.Array:
     return (1 + below).astype(jnp.float32) / (1 + count).astype(jnp.float32)
 
 
-def bounds(
-    held_out: Ranked, coverage: float, group: jax.Array, upper: bool = False
+def _bound(
+    coverage: float, upper: bool, known: jax.Array, counts: jax.Array, cell: jax.Array
 ) -> jax.Array:
-    """What a new score of each `group` reaches, or with `upper` stays within.
-
-    That holds with probability at least `coverage`, for each column of the scores. A
-    group with too few rows, or past the last, has an infinite bound.
-    """
-    known, counts = map(jnp.asarray, held_out)
     # A table, because the counts are traced and float32 would round the ranks.
     drop = 1 - _decimal(coverage)
     ranks = (
@@ -106,55 +149,7 @@ def bounds(
     )
     outside, ends = jnp.asarray(np.array(ranks, np.int32))[counts], jnp.cumsum(counts)
     index = ends - outside if upper else ends - counts + outside - 1
-    index, none = (
-        jnp.where(outside > 0, index, len(known)),
-        np.inf if upper else -np.inf,
-    )
-    found = jnp.take(known, index, 0, fill_value=none)
-    return jnp.take(found, group, 0, fill_value=none)
-
-
-def pool_members(
-    counts: Array, pools: Array, fewest: int, borrow: bool
-) -> tuple[Array, Array]:
-    """Which cells are small, and which give their rows to their pool. In NumPy or JAX.
-
-    Args:
-      counts: The rows of each cell.
-      pools: The pool of each cell, which is less than their number, or -1 for none.
-      fewest: A cell with fewer rows is small.
-      borrow: If a pool's small cells have too few rows even together, all its cells
-        give theirs.
-    """
-    small = (counts < fewest) & (pools >= 0)
-    xp = small.__array_namespace__()
-    order = xp.argsort(pools)
-    totals = xp.cumulative_sum((counts * small)[order], include_initial=True)
-    first, last = (
-        xp.searchsorted(pools[order], pools, side=x) for x in ("left", "right")
-    )
-    short = (totals[last] - totals[first] < fewest) & (pools >= 0)
-    return small, small | (short & borrow)
-
-
-def pooled(
-    held_out: Ranked, pools: Array, cell: jax.Array, fewest: int, borrow: bool = False
-) -> tuple[Ranked, jax.Array]:
-    """The scores with those of each pool appended, and where each `cell` finds its own.
-
-    A cell past the last stays so. The other arguments are those of `pool_members`.
-    """
-    scores, counts, pools = map(jnp.asarray, (*held_out, pools))
-    cells = len(counts)
-    small, joins = pool_members(counts, pools, fewest, borrow)
-    pool = jnp.where(joins, pools, cells)
-    padded = jnp.append(counts, len(scores) - counts.sum())
-    of_rows = jnp.repeat(
-        jnp.append(pool, cells), padded, total_repeat_length=len(scores)
-    )
-    keys = jax.lax.broadcast_in_dim(of_rows, scores.shape, (0,))
-    _, shared = jax.lax.sort((keys, scores), 0, num_keys=2)
-    sizes = jax.ops.segment_sum(counts, pool, cells)
-    both = Ranked(jnp.concat([scores, shared]), jnp.concat([padded, sizes]))
-    source = jnp.where(small, cells + 1 + pools, jnp.arange(cells))
-    return both, jnp.take(source, cell, fill_value=2 * cells + 1)
+    index = jnp.where(outside > 0, index, len(known))
+    unbounded = np.inf if upper else -np.inf
+    found = jnp.take(known, index, fill_value=unbounded)
+    return jnp.take(found, cell, fill_value=unbounded)

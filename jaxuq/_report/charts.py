@@ -123,7 +123,7 @@ def _roc(groups: Groups) -> Figure:
 
 
 def _risk_coverage(groups: Groups) -> Figure:
-    rows, axes = groups.rows, _axes("Share accepted", "Error rate among them")
+    rows, axes = groups.labelled, _axes("Share accepted", "Error rate among them")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     curve = metrics.risk_coverage(rows["raw_score"], rows["right"])
     axes.plot(*curve, color=_COLOURS[WRONG], label="detector")
@@ -136,7 +136,10 @@ def _risk_coverage(groups: Groups) -> Figure:
 
 
 def _reliability(groups: Groups) -> Figure:
-    rows, axes = groups.rows, _axes("Stated probability of being right", "Share right")
+    rows, axes = (
+        groups.labelled,
+        _axes("Stated probability of being right", "Share right"),
+    )
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.plot([0, 1], [0, 1], color="lightgrey", linewidth=1)
     stated = {}
@@ -192,5 +195,5 @@ def figures(
     if mix is not None:
         yield "Mix of answers", _class_mix(mix)
     yield "Acceptance by threshold", _acceptance(scores, thresholds)
-    if "right" in groups.rows and {"p_correct", "softmax"} & set(groups.rows):
+    if groups.labelled is not None and {"p_correct", "softmax"} & set(groups.rows):
         yield "Reliability diagram", _reliability(groups)

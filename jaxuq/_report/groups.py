@@ -23,7 +23,8 @@ class Groups(NamedTuple):
     """Verdicts, with `softmax` log-odds and `label` wherever the rows have them.
 
     Attributes:
-      rows: Those of the main file.
+      rows: All of the main file's.
+      labelled: Those that have a label, with the column `right`. None if none has.
       good: The groups that should be accepted: one, or none if every answer is wrong.
       bad: The groups that should be stopped, by name.
       changed: The files whose rows come from another model than the detector's.
@@ -31,6 +32,7 @@ class Groups(NamedTuple):
     """
 
     rows: pd.DataFrame
+    labelled: pd.DataFrame | None
     good: dict[str, pd.DataFrame]
     bad: dict[str, pd.DataFrame]
     changed: list[Path]
@@ -62,21 +64,24 @@ def split(detector: Detector, saved: Saved, novel: Saved | None) -> Groups:
     files = filter(None, [saved, novel])
     if changed := [x.path for x in files if model_changed(detector, x.activations)]:
         rows = table.uncalibrated(rows)
+    labelled = None
     if saved.labels is not None and output.outcomes(detector._signature.classes):
         labels = saved.known_labels(output)
         known = (labels != IGNORED).reshape(len(labels), -1).any(1)
         shown = table.tabulated(detector, saved, "label", labels.clip(0))
         for name, column in shown.items():  # Just before the predictions
-            rows.insert(rows.columns.get_loc("score") - len(shown), name, column)
+            place = rows.columns.get_loc("score") - len(shown)
+            rows.insert(place, name, pd.Series(column, dtype=object).where(known))
         right = output.correct(saved.activations.logits, labels)
-        rows = rows.assign(right=right)[known] if known.any() else rows
+        labelled = rows.assign(right=right)[known] if known.any() else None
     good, bad = {UNLABELLED: rows}, {}
-    if "right" in rows:
-        good, bad = {RIGHT: rows[rows["right"]]}, {WRONG: rows[~rows["right"]]}
+    if labelled is not None:
+        right = labelled["right"]
+        good, bad = {RIGHT: labelled[right]}, {WRONG: labelled[~right]}
     if unfamiliar is not None:
         bad[NOVEL] = unfamiliar
     good, bad = ({k: x for k, x in side.items() if len(x)} for side in (good, bad))
-    return Groups(rows, good, bad, changed, output.link)
+    return Groups(rows, labelled, good, bad, changed, output.link)
 
 
 class Kept(NamedTuple):
@@ -103,12 +108,13 @@ def least_kept(rows: pd.DataFrame, column: str) -> Kept | None:
     return Kept(found.index[0], found["accepted"].iloc[0], found["rows"].iloc[0])
 
 
-def by_group(rows: pd.DataFrame) -> pd.DataFrame:
+def by_group(groups: Groups) -> pd.DataFrame:
     """For each of the file's own `groups`, the shares that guarantees are about."""
+    rows, labelled = groups.rows, groups.labelled
     shares = {"Accepted": rows["accepted"]}
-    if "right" in rows:
-        wrong = 1.0 - rows["right"]
-        shares |= {"Wrong": wrong, "Wrong among accepted": wrong[rows["accepted"]]}
+    if labelled is not None:
+        wrong = 1.0 - labelled["right"]
+        shares |= {"Wrong": wrong, "Wrong among accepted": wrong[labelled["accepted"]]}
     grouped = pd.DataFrame(shares).groupby(rows["group"].rename("Group"), dropna=False)
     means = grouped.mean().map("{:.1%}".format, na_action="ignore")
     return pd.concat([grouped.size().rename("Rows"), means], axis=1).reset_index()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxuq._data import selection
 from jaxuq._detector import accuracy
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.identity import MODEL_CHANGED
@@ -60,17 +61,17 @@ def _findings(groups: Groups) -> Iterator[str]:
         for side in (groups.good, groups.bad)
     )
     yield f"The detector stops {', at the cost of '.join(filter(None, [bad, good]))}."
-    reference, rows = groups.reference, groups.rows
+    reference, rows = groups.reference, groups.labelled
     if reference is not None and groups.bad and "softmax" in reference:
         shares = (
             f"{stopped_by_softmax(reference, group):.1%} of the {name}"
             for name, group in groups.bad.items()
         )
         yield f"At the same cost, the {groups.link} stops {' and '.join(shares)}."
-    if "right" in rows and rows["accepted"].any():
+    if rows is not None and rows["accepted"].any():
         after, before = (1 - x["right"].mean() for x in (rows[rows["accepted"]], rows))
         yield f"The error rate goes from {before:.1%} to {after:.1%} of accepted rows."
-    if "right" not in rows and "softmax" in rows:
+    if rows is None and "softmax" in groups.rows:
         yield "With labels in the file, this page would count wrong answers too."
 
 
@@ -78,7 +79,8 @@ def _changes(
     detector: Detector, found: dict[str, accuracy.Change], names: np.ndarray
 ) -> Iterator[str]:
     """A method with one score has one thing to say of it."""
-    if detector._calibration and detector._calibration.novelty is None:
+    profile = detector._calibration and detector._calibration.profile
+    if profile and np.array_equal(*profile.scores.values()):
         twin = "errors" if detector.method.needs_layers else "novelty"
         found = {name: x for name, x in found.items() if name != twin}
     for test, (event, share, usual) in sorted(found.items(), reverse=True):
@@ -93,7 +95,7 @@ def _changes(
 def _guarantee(detector: Detector) -> str:
     if (calibration := detector._calibration) is None:
         return "No guarantee is in force, since the detector is not calibrated."
-    goal = {name: f"{100 * value:g}%" for name, value in calibration.goal}
+    goal = {name: f"{100 * x:g}%" for name, x in calibration.request.goal.items()}
     promise = (
         "on average, at least {keep} are accepted"
         if "keep" in goal
@@ -101,7 +103,7 @@ def _guarantee(detector: Detector) -> str:
         "with {confidence} confidence"
     ).format(**goal) + scope(detector)
     text = f"The guarantee covers inputs like the held-out rows: {promise}."
-    if calibration.pools is not None:
+    if calibration.thresholds.shared.any():
         text += " Those with too few held-out rows are covered together, not singly."
     return text
 
@@ -110,8 +112,8 @@ def _outlook(
     detector: Detector, saved: Saved, guarantee: str
 ) -> tuple[list[str], pd.DataFrame | None]:
     """Paragraphs on unlabelled traffic against the held-out rows, and the class mix."""
-    held_out = detector._calibration and detector._calibration.held_out
-    if not held_out:
+    calibration = detector._calibration
+    if not (calibration and (held_out := calibration.profile)):
         advice = (
             "To compare this traffic with held-out rows, calibrate the detector anew."
         )
@@ -120,7 +122,7 @@ def _outlook(
     names = detector.method.output.class_names(class_names(saved))
     said, mix = [], None
     if held_out.accuracy is not None:
-        found = accuracy.estimate(held_out, traffic)
+        found = accuracy.estimate(calibration, traffic)
         said.append(
             f"The model is right on <strong>about {found.accuracy:.0%}</strong> of "
             f"these rows, probably from {found.low:.0%} to {found.high:.0%}. On the "
@@ -150,7 +152,7 @@ def _outlook(
 def scope(detector: Detector) -> str:
     """What a calibrated detector has a threshold for, as the end of a sentence."""
     assert detector._calibration
-    by_class = " for each predicted class" * (detector._calibration.classes > 1)
+    by_class = " for each predicted class" * detector._calibration.request.per_class
     return by_class + " in each group" * detector._by_group
 
 
@@ -188,6 +190,25 @@ def _unknown_groups(rows: pd.DataFrame) -> str:
     )
 
 
+def _labelled_part(groups: Groups) -> Iterator[str]:
+    """Where only some rows have labels, what that does to the figures."""
+    assert groups.labelled is not None
+    rows = groups.rows
+    if (labelled := rows.index.isin(groups.labelled.index)).all():
+        return
+    text = (
+        f"Only {labelled.sum():,} of the {len(rows):,} rows have a label. What this "
+        "page says of right and wrong answers is about those alone."
+    )
+    scores = rows["raw_score"].to_numpy()
+    if side := selection.bias(scores, labelled, np.zeros(len(rows))):
+        text += (
+            f" <strong>They are no random sample:</strong> their scores are {side}. "
+            "To measure the error rate, label rows at random."
+        )
+    yield text
+
+
 def write(detector: Detector, groups: Groups, saved: Saved) -> Opening:
     """The opening for the file `saved`."""
     rows = groups.rows
@@ -204,7 +225,7 @@ def write(detector: Detector, groups: Groups, saved: Saved) -> Opening:
             "mean nothing, and no guarantee is in force."
         )
         return Opening([alert, *alerts], findings)
-    if "right" in rows:
-        return Opening(alerts, [*findings, guarantee])
+    if groups.labelled is not None:
+        return Opening(alerts, [*_labelled_part(groups), *findings, guarantee])
     outlook, mix = _outlook(detector, saved, guarantee)
     return Opening(alerts, [*outlook, *findings], mix)

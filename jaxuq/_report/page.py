@@ -129,11 +129,11 @@ def _listed(rows: pd.DataFrame) -> pd.DataFrame:
 def _sections(groups: Groups, count: int) -> Iterator[str]:
     rows = groups.rows
     if "group" in rows:
-        yield "<h2>By group</h2>" + _html(by_group(rows))
-    if WRONG in groups.bad:
+        yield "<h2>By group</h2>" + _html(by_group(groups))
+    if (wrong := groups.bad.get(WRONG)) is not None:
         if "label" in rows:
-            yield "<h2>Worst classes</h2>" + _html(_worst_classes(rows))
-        missed = rows[rows["accepted"] & ~rows["right"]]
+            yield "<h2>Worst classes</h2>" + _html(_worst_classes(groups.labelled))
+        missed = wrong[wrong["accepted"]]
         shown = _listed(missed.nlargest(count, "raw_score")).drop(columns="Verdict")
         yield "<h2>Wrong answers that were accepted</h2>" + (
             f"<p>The {len(shown):,} most trusted of {len(missed):,}.</p>{_html(shown)}"
@@ -151,8 +151,9 @@ def _sections(groups: Groups, count: int) -> Iterator[str]:
 def _rule(detector: Detector) -> str:
     if detector._calibration is None:
         return "It is not calibrated, and accepts scores above 0.5."
-    goal = ", ".join(f"{name}={value:g}" for name, value in detector._calibration.goal)
-    scope, rows = opening.scope(detector), len(detector._calibration.scores)
+    asked = detector._calibration.request.goal
+    goal = ", ".join(f"{name}={value:g}" for name, value in asked.items())
+    scope, rows = opening.scope(detector), detector._calibration.rows
     return f"Its threshold is set{scope} on {rows:,} held-out rows, with {goal}."
 
 
@@ -190,8 +191,8 @@ def render(
     )
     headline = f"{rows['accepted'].sum():,} of {len(rows):,} rows are accepted"
     held_out = None
-    if detector._calibration and "right" not in rows and not groups.changed:
-        held_out = detector._calibration.scores
+    if detector._calibration and groups.labelled is None and not groups.changed:
+        held_out = detector._calibration.thresholds.scores.scores
     drawn = charts.figures(groups, _thresholds(detector, groups), held_out, mix)
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     return string.Template(template).substitute(

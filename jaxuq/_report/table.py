@@ -12,7 +12,7 @@ from jaxuq._core.groups import ids
 from jaxuq._core.types import Array, InputError
 from jaxuq._detector.assessment import Reason, assess, label_set
 from jaxuq._detector.detector import Detector, check_threshold
-from jaxuq._detector.intervals import interval
+from jaxuq._detector.intervals.ends import interval
 from jaxuq._detector.scoring import evaluate
 from jaxuq._io.files import atomic
 from jaxuq._io.saved import Saved, errors_in
@@ -46,7 +46,8 @@ def in_unknown_group(detector: Detector, saved: Saved) -> np.ndarray:
     if (groups := _groups(detector, saved)) is None:
         return np.zeros(len(saved.activations.logits), bool)
     assert detector._calibration
-    return ~np.isin(ids(groups), np.asarray(detector._calibration.groups))
+    assert detector._calibration.groups
+    return ~np.isin(ids(groups), np.asarray(detector._calibration.groups.ids))
 
 
 def uncalibrated(table: pd.DataFrame) -> pd.DataFrame:

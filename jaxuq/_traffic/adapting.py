@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, InputError
-from jaxuq._detector.calibration import calibrate
-from jaxuq._detector.detector import Detector
-from jaxuq._methods.adaptation import Adaptation
+from jaxuq._detector.adjustments.clusters import Adaptation
+from jaxuq._detector.calibration.chain import calibrate
+from jaxuq._detector.calibration.check import check_request
+from jaxuq._detector.calibration.request import requested
+from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._traffic.clusters import FALSE_ALARM, Cluster, discover
 from jaxuq._traffic.survey import Traffic
 
@@ -74,28 +76,23 @@ def adapt(
     `calibrate`'s.
 
     Args:
-      detector: As for `discover`. An earlier calibration is replaced.
+      detector: As for `discover`. If it is calibrated, its goal and `per_class` stay
+        unless you give others, and any `labels`, `groups` or `scale` are needed again.
       traffic: As for `discover`. It is not read again if `clusters` are given.
       held_out: As for `discover`.
       clusters: Some of those that `discover` found with this detector. By default, all.
       false_alarm: For `discover`, if no `clusters` are given.
       **calibration: The keywords of `calibrate`, such as `keep`, `labels` and `groups`.
     """
-    plain = calibrate(detector, held_out, **calibration)
+    check_detector(detector)
+    if detector._calibration is not None:
+        calibration = detector._calibration.request.repeated(calibration)
+    check_request(detector, requested(**calibration))
     if clusters is None:
         clusters = discover(detector, traffic, held_out, false_alarm)
-    learnt = earlier = jax.tree.map(to_host, detector._adaptation)
+    learnt = jax.tree.map(to_host, detector._adaptation)
     for cluster in _checked(clusters, detector):
         learnt = _joined(learnt, cluster._adaptation)
-    if learnt is earlier:
-        return plain
-    adapted = dataclasses.replace(
-        detector, _adaptation=jax.tree.map(jnp.asarray, learnt)
-    )
-    try:
-        return calibrate(adapted, held_out, **calibration)
-    except InputError as error:
-        raise InputError(
-            f"Half of the held-out rows found the clusters, and the rest are too few. "
-            f"{error}"
-        ) from error
+    adaptation = jax.tree.map(jnp.asarray, learnt)
+    adapted = dataclasses.replace(detector, _adaptation=adaptation)
+    return calibrate(adapted, held_out, **calibration)

@@ -9,8 +9,10 @@ import numpy as np
 
 from jaxuq._core.checks import check_share
 from jaxuq._core.types import Activations, InputError, PyTree
-from jaxuq._detector.detector import DEFAULT_KEEP, Detector
-from jaxuq._methods.adaptation import Adaptation, Membership
+from jaxuq._detector.adjustments.clusters import Adaptation
+from jaxuq._detector.calibration.request import DEFAULT_KEEP
+from jaxuq._detector.detector import Detector
+from jaxuq._methods.adaptation import Membership
 from jaxuq._traffic import membership, scan
 from jaxuq._traffic.survey import Survey, Traffic, surveyed
 

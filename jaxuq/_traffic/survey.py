@@ -15,6 +15,7 @@ from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, InputError
 from jaxuq._data import copies
 from jaxuq._detector import identity, leakage, path
+from jaxuq._detector.calibration import split
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import embedded, judge
 from jaxuq._traffic.scan import Pool
@@ -106,11 +107,12 @@ def _held_out(
     arrays = jax.tree.map(to_host, (rows.layers, rows.logits))
     hashed = np.asarray(copies.columns(*arrays))[records["row"]]
     hashes = np.asarray(copies.fingerprints(*arrays))[records["row"]]
-    leakage.check_held_out(detector, hashes, copies.tell_apart(hashed))
-    searched, keys = leakage.for_searching(rows)
-    records = records[searched[records["row"]]]
-    records = np.random.default_rng(0).permutation(records)[:_MOST_HELD_OUT]
-    return records, keys[records["row"]]
+    telling = copies.tell_apart(hashed)
+    leakage.check_held_out(detector, hashes, telling)
+    keys = hashes[:, telling.argmax()]
+    half = np.flatnonzero(split.searching(keys))
+    half = np.random.default_rng(0).permutation(half)[:_MOST_HELD_OUT]
+    return records[half], keys[half]
 
 
 def _written(detector: Detector, traffic: Traffic, file: IO[bytes]) -> int:

@@ -47,7 +47,8 @@ def test_positions_are_rows(name):
     for detector in (jaxuq.fit(*TRAIN, method), jaxuq.fit_batches(batches, method)):
         guard = jaxuq.calibrate(detector, HELD_OUT[0], labels=HELD_OUT[1])
         chex.assert_trees_all_equal(guard._state, flat._state)
-        pooled = dataclasses.replace(guard._calibration, inputs=None)
+        sizes = guard._calibration.sizes._replace(inputs=None)
+        pooled = dataclasses.replace(guard._calibration, sizes=sizes)
         chex.assert_trees_all_equal(pooled, flat._calibration)
 
     rows = TEST[0]

@@ -32,12 +32,13 @@ def masked(x, under):
         lambda y: pd.Series(y, dtype="Int64").mask(MISSING).to_frame(),
     ],
 )
-def test_rows_with_a_missing_label_are_left_out(form):
+def test_a_missing_label_is_one_of_minus_100(form):
     method, known = METHODS["mahalanobis"], ~MISSING
     found = jaxuq.fit(ROWS, form(LABELS), method)
     found = jaxuq.calibrate(found, HELD_OUT, labels=form(HELD_OUT_LABELS))
     expected = jaxuq.fit(ROWS[known], LABELS[known], method)
-    expected = jaxuq.calibrate(expected, HELD_OUT[known], labels=HELD_OUT_LABELS[known])
+    labels = np.where(known, HELD_OUT_LABELS, -100)
+    expected = jaxuq.calibrate(expected, HELD_OUT, labels=labels)
     chex.assert_trees_all_equal(found, expected)
 
 

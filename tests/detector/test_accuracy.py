@@ -89,7 +89,7 @@ def test_a_million_rows_take_the_memory_of_a_chunk(softmax):
 
 
 def test_a_change_is_called_where_fishers_test_calls_it(softmax):
-    held_out, called = softmax._calibration.held_out, set()
+    held_out, called = softmax._calibration.profile, set()
     for moved in range(0, 60, 4):
         counts = np.array([100 + moved, 100 - moved // 2, 100 - moved // 2])
         p = min(

@@ -183,8 +183,11 @@ def test_the_rows_that_tune_do_not_depend_on_their_order():
         jaxuq.calibrate(detector, rows[order], labels=labels[order])
         for order in (np.arange(280), np.argsort(rows.logits.max(1)))
     )
-    assert len(first._calibration.scores) == 140
-    np.testing.assert_array_equal(first._calibration.scores, second._calibration.scores)
+    assert first._calibration.rows == 140
+    np.testing.assert_array_equal(
+        first._calibration.thresholds.scores.scores,
+        second._calibration.thresholds.scores.scores,
+    )
 
 
 def test_keep_holds_for_rows_sorted_by_score():
@@ -212,7 +215,7 @@ def test_few_labels_leave_the_guard_as_it_was(method, size):
 @pytest.mark.parametrize("detector", ["distances"], indirect=True)
 def test_the_default_tunes_on_a_quarter_of_400_rows_or_more(detector, size, left):
     found = jaxuq.calibrate(detector, POOL[:size], labels=POOL_LABELS[:size])
-    assert len(found._calibration.scores) == left
+    assert found._calibration.rows == left
     assert (found._calibration.learned is None) == (left == size)
 
 

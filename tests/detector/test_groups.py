@@ -171,7 +171,7 @@ def test_a_rare_class_never_stops_per_class(rare, recwarn):
     ]
     detector = jaxuq.fit(*blobs(900), jaxuq.MaxSoftmax())
     guard = jaxuq.calibrate(detector, rows[used], per_class=True, labels=labels[used])
-    assert guard._calibration.counts[2] == rare
+    assert guard._calibration.thresholds.scores.counts[2] == rare
     assert jaxuq.label_set(guard, rows[:128])[:, 2].all() == (rare == 5)
     assert any("class 2 (5 held out)" in str(x.message) for x in recwarn) == (rare == 5)
 

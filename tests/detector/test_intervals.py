@@ -13,7 +13,7 @@ from support import blobs, curve
 
 import jaxuq
 from jaxuq import extend
-from jaxuq._detector.intervals.scale import laplace_weights
+from jaxuq._detector.calibration.targets import laplace_weights
 
 UNITS = np.array([1, 1e3, 1e-3])
 
@@ -98,7 +98,7 @@ def test_weights_take_no_rows_from_the_quantile_so_coverage_is_exact(detector):
         held, y, deviation = problem(39, seed + 3)
         guard = jaxuq.calibrate(detector, held, labels=y, scale=deviation)
         found.append(covered(jaxuq.interval(guard, NEW, scale=NEW_DEVIATION)).mean())
-    assert len(guard._calibration.errors.each.scores) == 30
+    assert len(guard._calibration.labelled.each.scores) == 30
     assert np.mean(found) == pytest.approx(28 / 31, abs=0.008)
 
 
@@ -117,7 +117,7 @@ def test_tuning_leaves_each_group_the_coverages_that_it_had(detector, sizes, lef
     guard = jaxuq.calibrate(
         detector, HELD_OUT[rows], labels=TARGETS[rows], groups=groups
     )
-    counts = np.asarray(guard._calibration.errors.each.counts)[:, 0]
+    counts = np.asarray(guard._calibration.labelled.each.counts)[:, 0]
     np.testing.assert_array_equal(counts.reshape(len(left), -1).sum(1), left)
 
 
@@ -126,7 +126,7 @@ def test_the_positions_of_an_input_all_tune_or_none_do(detector):
         return x[:390].reshape(39, 10, -1)
 
     held, y = jax.tree.map(by_tens, (HELD_OUT, TARGETS))
-    errors = jaxuq.calibrate(detector, held, labels=y)._calibration.errors
+    errors = jaxuq.calibrate(detector, held, labels=y)._calibration.labelled
     np.testing.assert_array_equal(errors.each.counts, [[300] * 3])  # Not 390 − 97
 
 

@@ -139,7 +139,10 @@ def test_one_set_of_rows_keeps_its_share_even_if_sorted():
     assert np.mean(kept) == pytest.approx(181 / 201, abs=0.007)
     rows = rows[::-1]
     again = jaxuq.fit_and_calibrate(TRAIN[rows], LABELS[rows], Recorder(), keep=0.9)
-    chex.assert_trees_all_equal(again._calibration.scores, guard._calibration.scores)
+    chex.assert_trees_all_equal(
+        again._calibration.thresholds.scores.scores,
+        guard._calibration.thresholds.scores.scores,
+    )
 
 
 def test_copies_and_positions_stay_on_one_side():

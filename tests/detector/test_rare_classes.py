@@ -1,19 +1,37 @@
 """No class loses most of its rows to a plain `keep`, which holds all the same."""
 
+import warnings
+
 import chex
 import jax
 import numpy as np
 import pytest
 from perceptron import forward, initial, trained
-from scipy import stats
+from scipy import special, stats
 from sklearn.datasets import make_classification
 
 import jaxuq
 from jaxuq import Reason
-from jaxuq._numerics import rare_classes
-from jaxuq._numerics.rare_classes import lifted
+from jaxuq._core.groups import encoded
+from jaxuq._detector.adjustments import rare_classes
+from jaxuq._detector.calibration import quantiles
+from jaxuq._detector.calibration.cells import Cells, KnownGroups
+from jaxuq._detector.calibration.request import Request
 
 
+def calibrated(scores, classes, count, request, groups=None, wrong=None):
+    """The lift and the thresholds for bare scores."""
+    groups = 0 * classes if groups is None else groups
+    ids = np.arange(groups.max() + 1)
+    cells = Cells(groups, KnownGroups(ids, encoded(ids.tolist())))
+    rule = quantiles.Rule(request, cells, groups, classes >= 0, wrong, True)
+    predicted = rare_classes.Classes(classes, count)
+    lift, adjusted = rare_classes.fit(scores, scores, predicted, rule)
+    return lift, quantiles.fit(adjusted, scores, rule)
+
+
+@pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # Of classes with few rows
+@pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize(
     ("shares", "means", "keep", "rejected"),
     [
@@ -22,20 +40,22 @@ from jaxuq._numerics.rare_classes import lifted
         ([0.05] * 20, np.linspace(-4, 0, 20), 0.95, 10),
     ],
 )
-def test_of_any_rows_the_conformal_number_is_rejected(shares, means, keep, rejected):
-    """Each of 200 rows is the new one in turn, as exchangeability has it."""
-    counts, p_values = [], []
+def test_of_any_rows_the_conformal_number_is_rejected(
+    shares, means, keep, rejected, count
+):
+    """Each of a group's 200 rows is the new one in turn, as exchangeability has it."""
+    counts, p_values, groups = [], [], np.repeat(np.arange(count), 200)
     for random in map(np.random.default_rng, range(3)):
-        classes = random.choice(len(shares), 200, p=shares)
-        scores = np.float32(random.normal(np.take(means, classes)))
+        classes = random.choice(len(shares), len(groups), p=shares)
+        scores = np.float32(random.normal(np.take(means, classes) + groups / 2))
         counts.append(0)
-        for new in np.eye(200, dtype=bool):
-            threshold, lift, held_out = rare_classes.capped(
-                scores[~new], classes[~new], len(shares), keep
+        for new in np.eye(200, len(groups), dtype=bool):
+            lift, thresholds = calibrated(
+                scores[~new], classes[~new], len(shares), Request(keep), groups[~new]
             )
-            [raw] = lifted(scores[new], lift.starts[classes[new]], threshold, lift.end)
-            below = np.sum(held_out <= raw)
-            assert (raw < threshold) == (below < rejected)
+            [raw] = lift.raised(scores[new], classes[new])
+            below = np.sum(thresholds.scores.scores[:199] <= raw)
+            assert (raw < thresholds.least[0]) == (below < rejected)
             counts[-1] += int(below < rejected)
             p_values.append((1 + below) / 200)
     assert max(counts) == rejected
@@ -44,16 +64,62 @@ def test_of_any_rows_the_conformal_number_is_rejected(shares, means, keep, rejec
         assert np.mean(np.array(p_values) <= level) == pytest.approx(level, abs=0.01)
 
 
+@pytest.mark.parametrize("groups", [1, 2, 10])
 @pytest.mark.parametrize(("rows", "failures"), [(24, 0.02), (60, 0.03)])
-def test_a_rare_class_nearly_always_keeps_four_fifths(rows, failures):
+def test_a_rare_class_nearly_always_keeps_four_fifths(rows, failures, groups):
     classes, kept = np.repeat([0, 1], [2500, rows]), []
+    of_rows = np.arange(len(classes)) % groups
     for random in map(np.random.default_rng, range(300)):
         scores = np.float32(random.normal(-4 * classes))
-        kept.append(
-            stats.norm.sf(rare_classes.capped(scores, classes, 2, 0.95)[1][0][1] + 4)
-        )
+        lift, thresholds = calibrated(scores, classes, 2, Request(), of_rows)
+        assert (thresholds.least <= lift.target).all()
+        kept.append(stats.norm.sf(lift.starts[1] + 4))
     assert np.mean(np.array(kept) < 0.8) < failures
     assert np.mean(kept) < 0.97
+
+
+def test_the_error_bound_holds_beside_a_raised_class_that_errs_often():
+    """The bound binds: scores are normal, and the lower ones are wrong more often."""
+
+    def draw(random, rows):
+        classes = (random.random(rows) < 0.02).astype(int)
+        scores = np.float32(random.normal(-3 * classes))
+        return scores, classes, np.where(classes, 0.2, 0.1 * special.expit(-2 * scores))
+
+    new, new_classes, chances = draw(np.random.default_rng(1000), 200_000)
+    risks, kept = [], []
+    for random in map(np.random.default_rng, range(200)):
+        scores, classes, p = draw(random, 6000)
+        wrong = random.random(6000) < p
+        with warnings.catch_warnings(action="ignore", category=jaxuq.InputWarning):
+            lift, thresholds = calibrated(
+                scores, classes, 2, Request(max_error=0.05), wrong=wrong
+            )
+        accepted = lift.raised(new, new_classes) >= thresholds.least
+        risks.append(chances[accepted].mean())
+        kept.append(accepted[new_classes == 1].mean())
+    assert np.mean(np.array(risks) > 0.05) <= 0.05
+    assert np.mean(risks) > 0.035
+    assert np.median(kept) > 0.8
+
+
+def test_a_rare_class_whose_errors_leave_no_room_is_named():
+    random, classes = np.random.default_rng(0), np.repeat([0, 1], [5880, 120])
+    scores = np.float32(random.normal(-4 * classes))
+    wrong = random.random(6000) < np.where(classes, 0.6, 0.002)
+    with pytest.warns(jaxuq.InputWarning, match=r"no room.*class 1 \(120 held out"):
+        lift, _ = calibrated(scores, classes, 2, Request(max_error=0.01), wrong=wrong)
+    np.testing.assert_array_equal(lift.raised(scores, classes), scores)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 9])
+def test_a_rare_class_with_too_few_rows_is_named(rows):
+    classes = np.repeat([0, 1], [500, rows])
+    scores = np.float32(np.random.default_rng(0).normal(-4 * classes))
+    with pytest.warns(
+        jaxuq.InputWarning, match=rf"class 1 \({rows} held out.*Hold out"
+    ):
+        calibrated(scores, classes, 2, Request(), np.arange(len(classes)) % 2)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +147,7 @@ def test_caught_frauds_are_kept(fraud, method, tmp_path):
     caught = (new.logits.argmax(1) == 1) & (labels[16_000:] == 1)
     for given in (labels[10_000:16_000], None):
         guard = jaxuq.calibrate(detector, held_out, labels=given)
-        assert len(guard._calibration.scores) == 6000  # None is spent on tuning.
+        assert guard._calibration.rows == 6000  # None is spent on tuning.
         reason = np.asarray(jaxuq.assess(guard, new).reason)
         assert np.mean(reason == Reason.ACCEPTED) == pytest.approx(0.95, abs=0.01)
         assert np.mean(reason[caught] == Reason.ACCEPTED) >= 0.8
@@ -99,6 +165,18 @@ def test_caught_frauds_are_kept(fraud, method, tmp_path):
     chex.assert_trees_all_equal(jaxuq.load(tmp_path / "guard"), guard)
 
 
+@pytest.mark.parametrize("count", [2, 20])
+def test_groups_leave_the_caught_frauds_their_share(fraud, count):
+    rows, labels, _ = fraud
+    detector, new = jaxuq.fit(rows[:10_000], labels[:10_000]), rows[16_000:]
+    guard = jaxuq.calibrate(
+        detector, rows[10_000:16_000], groups=np.arange(6000) % count
+    )
+    accepted = np.asarray(jaxuq.accept(guard, new, groups=np.arange(14_000) % count))
+    assert accepted.mean() == pytest.approx(0.95, abs=0.01)
+    assert accepted[(new.logits.argmax(1) == 1) & (labels[16_000:] == 1)].mean() >= 0.8
+
+
 def test_corrupt_held_out_rows_do_not_open_a_rare_class_to_junk(fraud):
     rows, labels, junk = fraud
     junk = junk[junk.logits.argmax(1) == 1]
@@ -112,6 +190,6 @@ def test_a_class_of_30_rows_among_a_hundred_keeps_four_fifths():
     classes, kept = np.repeat(np.arange(100), [30] + [60] * 99), []
     for random in map(np.random.default_rng, range(60)):
         scores = np.float32(random.normal(-0.97 * (classes == 0)))
-        _, lift, _ = rare_classes.capped(scores, classes, 100, 0.95)
+        lift, _ = calibrated(scores, classes, 100, Request())
         kept.append(stats.norm.sf(lift.starts[0] + 0.97))
     assert np.mean(np.array(kept) < 0.8) < 0.12

@@ -209,9 +209,9 @@ def test_minus_infinity_masks_a_class(method):
 
         detector = jaxuq.fit(masked(TRAIN), LABELS, method)
         detector = jaxuq.calibrate(detector, masked(TEST))
-        found, lift = evaluate(detector, masked(TEST)), detector._calibration.lift
+        found, lift = evaluate(detector, masked(TEST)), detector._adjustments[-1:]
         # A capped class has one more row that lies on the threshold.
-        capped = np.sum(lift.starts < detector.raw_threshold) if lift else 0
+        capped = sum(np.sum(x.starts < detector.raw_threshold) for x in lift)
         assert 191 <= np.sum(found.verdict.accepted) <= 191 + capped
         return found.scores.raw
 

@@ -383,7 +383,9 @@ def test_at_most_1_in_100_familiar_rows_is_taken_for_junk(detector):
     )
     assert np.mean(detector.method.evaluate(detector._state, test).support < 0) > 0.05
     guard = jaxuq.calibrate(detector, held_out, labels=TEST_LABELS)
-    found = evaluate(guard, test).scores.support < guard._calibration.junk_limit
+    found = (
+        evaluate(guard, test).scores.support < guard._calibration.labelled.doubt.onset
+    )
     assert found.mean() == pytest.approx(0.01, abs=0.008)
 
 

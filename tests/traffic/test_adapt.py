@@ -18,7 +18,8 @@ from crowds import (
 
 import jaxuq
 from jaxuq import InputError, Reason
-from jaxuq._detector import leakage, path
+from jaxuq._data import copies
+from jaxuq._detector.calibration import split
 
 HELD_OUT, LABELS = familiar(2000, 1)
 
@@ -70,7 +71,8 @@ def test_only_the_clusters_that_are_passed_are_learnt():
 
 def test_next_week_keeps_what_was_learnt():
     week = traffic(2000, 3, new=[(OTHER, 0.05)])[0]
-    later = jaxuq.adapt(adapted(), week, familiar(2000, 4)[0])
+    held_out, labels = familiar(2000, 4)
+    later = jaxuq.adapt(adapted(), week, held_out, labels=labels)
     assert accepted(later, OTHER) < accepted(adapted(), OTHER) / 2
     assert accepted(later, NEW) < accepted(adapted(), NEW) + 0.03
 
@@ -81,7 +83,7 @@ def test_a_cluster_that_is_known_is_not_learnt_again():
 
 
 def searched(rows):
-    return leakage.for_searching(path.admit(fitted(), rows)[0])[0]
+    return split.searching(copies.keys(rows))
 
 
 def test_the_rows_that_set_the_threshold_have_no_part_in_what_is_learnt():
@@ -96,7 +98,7 @@ def test_the_rows_that_set_the_threshold_have_no_part_in_what_is_learnt():
 
 def test_calibrating_again_leaves_out_just_the_rows_that_were_spent():
     def used(rows):
-        return len(jaxuq.calibrate(adapted(), rows)._calibration.scores)
+        return jaxuq.calibrate(adapted(), rows)._calibration.rows
 
     assert used(HELD_OUT[::-1]) == np.sum(~searched(HELD_OUT))
     assert used(familiar(2000, 6)[0]) == 2000
@@ -114,7 +116,7 @@ def test_groups_and_max_error_are_passed_on():
         fitted(), rows, HELD_OUT, labels=LABELS, groups=groups, max_error=0.05
     )
     assert found.raw_threshold.shape == (2,)
-    assert dict(found._calibration.goal)["max_error"] == 0.05
+    assert found._calibration.request.max_error == 0.05
     with pytest.raises(InputError, match=r"Half of the held-out rows.*999"):
         jaxuq.adapt(fitted(), rows, HELD_OUT[:1200], keep=0.999)
 

@@ -9,7 +9,8 @@ from jaxuq._core.checks import check_share
 from jaxuq._core.groups import Groups
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path
-from jaxuq._detector.detector import Detector, ScaledErrors, check_groups
+from jaxuq._detector.calibration.targets import ScaledErrors
+from jaxuq._detector.detector import Detector, check_groups
 from jaxuq._detector.intervals.scale import check_scale, terms
 from jaxuq._detector.scoring import judge
 from jaxuq._kinds.output import NO_INTERVALS
@@ -49,8 +50,8 @@ def interval(
     """
     check_groups(detector, groups, activations)
     check_share("coverage", coverage)
-    errors = None if detector._calibration is None else detector._calibration.errors
-    if errors is None:
+    errors = None if detector._calibration is None else detector._calibration.labelled
+    if not isinstance(errors, ScaledErrors):
         raise InputError(NO_INTERVALS)
     if (scale is None) != (errors.own_term is None):
         raise InputError(
@@ -90,12 +91,12 @@ def _ends(
 ) -> tuple[jax.Array, jax.Array]:
     found, calibration = judge(detector, rows), detector._calibration
     assert calibration is not None
-    errors = calibration.errors
-    assert errors is not None
-    cell = calibration.cell(rows.groups, found.verdict.prediction)
+    errors = calibration.labelled
+    assert isinstance(errors, ScaledErrors)
+    cell = calibration.cell(rows.groups, found.predicted_class)
 
     def quantile(held_out: conformal.Ranked) -> jax.Array:
-        return calibration.bounds(held_out, coverage, cell, upper=True)
+        return held_out.bound(coverage, cell, upper=True)
 
     quantiles = jax.vmap(quantile, 1, 1)
     if joint and errors.joint is not None:

@@ -8,11 +8,8 @@ from jaxuq._core import checks
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Array, InputError
 from jaxuq._detector.detector import Detector
+from jaxuq._detector.evaluation import Evaluation
 from jaxuq._detector.path import Rows
-from jaxuq._detector.scoring import Evaluation
-
-_STEPS = 60
-_LEAST_ERROR = 1e-3  # Of the mean. With errors of zero the likelihood has no maximum.
 
 
 def check_scale(rows: Rows, numbering: checks.Numbering = 0) -> None:
@@ -47,23 +44,3 @@ def terms(detector: Detector, found: Evaluation, scale: Array | None) -> jax.Arr
     if growth is not None:
         each *= growth[..., None]
     return jnp.where(found.valid[:, None, None], each, jnp.nan)
-
-
-def laplace_weights(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """The weights, none negative, under which `terms @ weights` is the likeliest scale.
-
-    The `errors` are taken for the sizes of Laplace draws, which tolerates outliers.
-    Each multiplicative step raises the likelihood (Févotte and Idier, 2011). With no
-    error to learn from, every weight is 1.
-    """
-    if not errors.any():
-        return np.ones(terms.shape[1])
-    errors = errors + _LEAST_ERROR * errors.mean()
-    used, weights = terms.any(0), np.zeros(terms.shape[1])
-    terms = terms[:, used].astype(np.float64)
-    found = errors.mean() / terms.mean(0) / used.sum()
-    for _ in range(_STEPS):
-        inverse = 1 / (terms @ found)
-        found *= np.sqrt((errors * inverse**2) @ terms / (inverse @ terms))
-    weights[used] = found
-    return weights

@@ -1,0 +1,1 @@
+"""Changes to a method's scores, which are applied in turn before any threshold."""

@@ -1,0 +1,1 @@
+"""The steps of `calibrate`, a file for each. `chain.py` has their order."""

@@ -1,0 +1,227 @@
+"""`calibrate`, as a chain of steps that each leave one small record."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxuq._core import checks
+from jaxuq._core.groups import Groups
+from jaxuq._core.sharding import check_on_host, to_host
+from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._detector import path
+from jaxuq._detector.assessment import class_scores
+from jaxuq._detector.calibration import (
+    adjust,
+    check,
+    labels,
+    profile,
+    quantiles,
+    split,
+    targets,
+    tune,
+)
+from jaxuq._detector.calibration.held_out import HeldOut
+from jaxuq._detector.calibration.quantiles import Rule, UnmetGoalError
+from jaxuq._detector.calibration.record import Calibration
+from jaxuq._detector.calibration.request import DEFAULT_KEEP, Request, requested
+from jaxuq._detector.calibration.split import Roles
+from jaxuq._detector.detector import Detector, check_detector, replaced
+from jaxuq._detector.evaluation import Evaluation
+from jaxuq._detector.intervals.scale import terms
+from jaxuq._detector.path import Rows
+from jaxuq._detector.scoring import judge
+from jaxuq._numerics import conformal
+
+
+def calibrate(
+    detector: Detector,
+    held_out: Activations,
+    keep: float | None = None,
+    *,
+    per_class: bool = False,
+    groups: Groups = None,
+    labels: Array | None = None,
+    scale: Array | None = None,
+    max_error: float | None = None,
+    confidence: float | None = None,
+) -> Detector:
+    """Returns the detector with a threshold for `accept`, and with p-values.
+
+    With `keep`, the threshold is split-conformal (Vovk et al., 2005): a new row is
+    accepted with probability at least `keep`. With `labels` and `max_error`, the error
+    rate among accepted predictions is at most `max_error`, with probability
+    `confidence` (Angelopoulos et al., Learn then Test, 2021). A method that detects
+    novel inputs then also rejects what `keep=0.95` would.
+
+    Both assume that held-out and new rows are independent draws from one distribution,
+    and that neither the network nor the detector was fitted on the held-out rows.
+    Neither promises anything about novel inputs. Positions count as rows, though they
+    are not independent: `docs/language.md` says what holds for them.
+
+    With `groups` or `per_class`, each group or class gets its own guarantee. Those with
+    too few rows for that share a threshold, and a warning names them.
+
+    The default methods reject junk before any other row. They also raise the low scores
+    of a rare class, which then loses at most about a fifth of its rows at `keep=0.95`.
+
+    A classifier's `labels` also prepare `assess` and `label_set`. Where it pays, some
+    rows then tune the method's weights and the label sets' temperature. Whatever has a
+    guarantee is set on the other rows. Likewise, up to a quarter of a regressor's
+    targets weigh the estimates of its error, and the others set the intervals.
+
+    Args:
+      detector: From `fit` or `adapt`. An earlier calibration is replaced. What `adapt`
+        learnt stays, and the held-out rows that helped it are left out.
+      held_out: Familiar rows, set aside from training.
+      keep: The share of familiar rows to accept. 0.95 unless `max_error` is given.
+      per_class: Set a threshold, and give the guarantee, for each predicted class.
+      groups: An integer or a name for each input. Whatever uses the calibration then
+        needs `groups` too.
+      labels: The true classes of `held_out`. For a regressor, its targets, for
+        `interval`. For a `Probe`, whether each answer is right. A row whose label is
+        -100, or whose targets are NaN, still counts for `keep`. The rows that have a
+        label must be a random sample.
+      scale: A regressor's own standard deviation for each prediction, as from a
+        variance head or an ensemble. It gets the weight that the targets show it to
+        deserve. `interval` then needs `scale` too.
+      max_error: The error rate to allow among accepted predictions.
+      confidence: How sure the bound `max_error` must be. 0.95 by default.
+
+    Raises:
+      ValueError: If there are too few rows; the message says how many are needed. Or
+        if the rows come from another model than the fit's.
+    """
+    check_detector(detector)
+    check_on_host("calibrate", detector, held_out, labels, scale)
+    arrays = {"labels": labels, "groups": groups, "scale": scale}
+    request = requested(
+        keep, per_class=per_class, max_error=max_error, confidence=confidence, **arrays
+    )
+    check.check_request(detector, request)
+    detector = dataclasses.replace(detector, _calibration=None)
+    rows, checked = check.checked(detector, held_out, request, **arrays)
+    calibration = jax.tree.map(jnp.asarray, _chain(detector, rows, checked, request))
+    return dataclasses.replace(detector, _calibration=calibration)
+
+
+def _chain(
+    detector: Detector, rows: Rows, held_out: HeldOut, request: Request
+) -> Calibration:
+    method, adaptation = detector.method, detector._adaptation
+
+    # Check. The rest of it needs no scores, and has been done.
+    found, logs = _judged(detector, rows, held_out)
+    check.check_selection(held_out, found, request)
+
+    # Split
+    spent = None if adaptation is None else to_host(adaptation.spent)
+    roles = split.roles(held_out, request, method, detector._state, spent)
+    used = ~roles.searching
+
+    # Tune. If that changes the scores, the tuning rows can set no threshold.
+    tuning = roles.tuning[:, 0] & np.asarray(found.valid)
+    if learned := tune.learned(detector, rows, held_out, tuning):
+        state = replaced(detector._state, learned)
+        detector = dataclasses.replace(detector, _state=state)
+        found, logs = _judged(detector, rows, held_out)
+        used = roles.calibrating[:, 0]
+    chosen = _take(found, used)
+    rule = _rule(detector, held_out, chosen, used, request)
+
+    # Adjust the scores
+    protected = detector._classes if method.protects_classes else 0
+    adjustments, scores = adjust.fit(chosen, rule, protected)
+
+    # Take a quantile in each cell
+    try:
+        thresholds = quantiles.fit(scores, np.asarray(chosen.raw("novelty")), rule)
+    except UnmetGoalError as error:
+        halved = "Half of the held-out rows found the clusters. Of the rest: "
+        cause = halved if roles.searching.any() else ""
+        raise InputError(f"{cause}{error}") from None
+
+    # Fit what labels add
+    labelled = _labelled(detector, rows, held_out, roles, found, logs, rule)
+
+    # Sum the rows up, without the penalty for clusters
+    if adaptation is not None:
+        plain = dataclasses.replace(detector, _adaptation=None)
+        unadapted = _take(_judged(plain, rows, held_out)[0], used)
+        scores, chosen = scores - chosen.scores.raw + unadapted.scores.raw, unadapted
+    summary = profile.fit(method.output, chosen, scores, rule, detector._classes)
+
+    return Calibration(
+        request,
+        held_out.cells.known,
+        split.sizes(held_out, used),
+        learned,
+        adjustments,
+        thresholds,
+        labelled,
+        summary,
+    )
+
+
+def _with_logs(
+    detector: Detector, rows: Rows, are_probabilities: bool
+) -> tuple[Evaluation, jax.Array]:
+    found = judge(detector, rows)
+    return found, class_scores(detector, found, rows, np.array([are_probabilities]))
+
+
+def _judged(
+    detector: Detector, rows: Rows, held_out: HeldOut
+) -> tuple[Evaluation, Any]:
+    """The evaluation on the host and, given labels, the outcomes' log-probabilities."""
+    if held_out.labels is None:
+        return jax.tree.map(to_host, path.answer(judge, detector, rows)), None
+    found = path.answer(_with_logs, detector, rows, held_out.are_probabilities)
+    return jax.tree.map(to_host, found)
+
+
+def _take(found: Evaluation, rows: np.ndarray) -> Evaluation:
+    return jax.tree.map(lambda x: x[rows], found)
+
+
+def _rule(
+    detector: Detector,
+    held_out: HeldOut,
+    chosen: Evaluation,
+    used: np.ndarray,
+    request: Request,
+) -> Rule:
+    """For the rows that are `used`, whose evaluation is `chosen`."""
+    method, cells = detector.method, held_out.cells.take(used)
+    labelled = wrong = np.zeros(used.sum(), bool)
+    if held_out.labels is not None:
+        answers = method.output.answers(chosen.verdict.prediction)
+        wrong = ~np.asarray(method.output.agrees(answers, held_out.labels[used]))
+        labelled = held_out.labelled[used]
+    cell = cells.of(np.asarray(chosen.predicted_class))
+    rejects_novel = method.needs_layers and method.scores_novelty
+    return Rule(request, cells, cell, labelled, wrong, rejects_novel)
+
+
+def _labelled(
+    detector: Detector,
+    rows: Rows,
+    held_out: HeldOut,
+    roles: Roles,
+    found: Evaluation,
+    logs: np.ndarray,
+    rule: Rule,
+) -> labels.ClassCalibration | targets.ScaledErrors | None:
+    """Cells that share a threshold pool their labels too, unless they have enough."""
+    fewest = conformal.fewest_rows(min(rule.request.keep, DEFAULT_KEEP))
+    pools = rule.cells.pooling(rule.cell, fewest)
+    if held_out.labels is not None:
+        return labels.fit(detector.method.output, held_out, roles, found, logs, pools)
+    if held_out.errors is None:
+        return None
+    own = None if rows.scale is None else checks.as_float32(to_host(rows.scale))
+    with jax.set_mesh(None):
+        each = np.asarray(terms(detector, found, own))
+    return targets.fit(held_out, roles, each, own is not None, pools)

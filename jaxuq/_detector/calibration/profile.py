@@ -1,0 +1,39 @@
+"""Step 7: a summary of the held-out rows, that traffic is compared with."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuq._core.naming import saved_as
+from jaxuq._core.types import Array
+from jaxuq._detector.calibration.quantiles import Rule
+from jaxuq._detector.evaluation import Evaluation
+from jaxuq._kinds import Output
+from jaxuq._numerics.margins import lowered
+
+
+@saved_as("calibration.Profile")
+class Profile(NamedTuple):
+    """Its scores have no penalty for clusters, which need not be answered wrongly."""
+
+    scores: Mapping[str, Array]  # [n], of "novelty" and of "errors", each ascending
+    classes: Array | None  # [classes], how many were predicted as each
+    accuracy: Array | None  # [1]
+    predictions: Array | None = None  # [n, outputs], a regressor's, each ascending
+    joint: Array | None = None  # [n], the adjusted raw scores, less their margins
+
+
+def fit(
+    output: Output, found: Evaluation, joint: np.ndarray, rule: Rule, classes: int
+) -> Profile:
+    """From the rows that set the thresholds."""
+    scores = {x: np.sort(found.raw(x)) for x in ("novelty", "errors")}
+    counts = accuracy = None
+    if classes:
+        counts = np.bincount(found.predicted_class, minlength=classes).astype(np.int32)
+    if rule.labelled.any():
+        accuracy = np.array([1 - rule.wrong[rule.labelled].mean()], np.float32)
+    if (numbers := output.quantities(found.verdict.prediction)) is not None:
+        numbers = np.sort(numbers, 0)
+    return Profile(scores, counts, accuracy, numbers, lowered(joint))
