@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxuq._core import checks, outputs
 from jaxuq._core.types import Activations, Array
-from jaxuq._data import copies
+from jaxuq._data import copies, projections
 from jaxuq._kinds import Output
 from jaxuq._kinds.forms import LogitsNeed, check_form
 
@@ -30,6 +30,8 @@ class Audit:
         self.forms = np.ones(outputs.FORMS, bool)
         self._head: dict[str, list[np.ndarray]] = {}
         self._rows, self.sketch = 0, copies.EMPTY
+        self._sketches: list[projections.Sketch] = []
+        self._waiting = 0  # Rows since the sketches were last merged.
         self._output = output
         self._answers: np.ndarray | None = None  # Labels and answers, [2, n, ...]
         self._stride = 1
@@ -52,6 +54,19 @@ class Audit:
         self._rows += len(given.logits)
         found = copies.fingerprints(given.layers, given.logits)
         self.sketch = copies.merged(self.sketch, np.asarray(found).T)
+        self._keep_rows(np.asarray(projections.columns(given.layers, given.logits)))
+
+    def _keep_rows(self, rows: np.ndarray) -> None:
+        """Small batches wait to be merged, since a merge copies the whole sketch."""
+        self._sketches.append(projections.sketched(rows))
+        self._waiting += len(rows)
+        if self._waiting > projections.SIZE:
+            self._sketches, self._waiting = [projections.merged(*self._sketches)], 0
+
+    def sampled_rows(self, width: int) -> projections.Sketch:
+        """The sketch of this process's rows, if it had any, with `width` columns."""
+        empty = projections.sketched(np.zeros((0, width), np.float32))
+        return projections.merged(empty, *self._sketches)
 
     def _keep_answers(self, logits: Array, labels: np.ndarray) -> None:
         """Of every so many rows, so that data sorted by class show every class."""

@@ -11,7 +11,7 @@ from jaxuq._core import checks
 from jaxuq._core.groups import Groups, encoded, names
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._data import copies
+from jaxuq._data import copies, projections
 from jaxuq._data.labels import Real, real_positions
 from jaxuq._detector import identity, intervals, leakage, path, thresholds, tuning
 from jaxuq._detector.detector import DEFAULT_KEEP, Calibration, Detector, check_detector
@@ -188,15 +188,16 @@ def check_goal(
 
 def _inspect(
     _: None, rows: Rows, output: Output
-) -> tuple[Activations, Array, Array, Array]:
-    """Columns that are NaN unless finite; forms; fingerprints, and what they hash."""
+) -> tuple[Activations, Array, Array, Array, Array]:
+    """Columns that are NaN unless finite; forms; and what tests for leakage read."""
     columns = jax.tree.map(
         lambda x: jnp.where(jnp.isfinite(x).all(1, keepdims=True), 0, jnp.nan),
         Activations(rows.layers, output.canonical(rows.logits)),
     )
     hashes = copies.fingerprints(rows.layers, rows.logits)
     hashed = copies.columns(rows.layers, rows.logits)
-    return columns, output.forms(rows.logits), hashes, hashed
+    spaced = projections.columns(rows.layers, rows.logits)
+    return columns, output.forms(rows.logits), hashes, hashed, spaced
 
 
 def _check_rows(
@@ -205,9 +206,9 @@ def _check_rows(
     """Checks rows where they are. Gives whether they hold probabilities, and hashes."""
     method = detector.method
     found = path.answer(_inspect, None, rows, method.output)
-    finite, forms, hashes, hashed = jax.tree.map(to_host, found)
+    finite, forms, hashes, hashed, spaced = jax.tree.map(to_host, found)
     checks.check_finite(finite, numbering)
-    leakage.check_held_out(detector, hashes, copies.tell_apart(hashed))
+    leakage.check_held_out(detector, hashes, copies.tell_apart(hashed), spaced)
     count, columns = rows.logits.shape
     check_form(forms.all(0), count, columns, method.needs_logits)
     probabilities, _, binary = forms.all(0)

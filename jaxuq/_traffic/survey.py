@@ -13,7 +13,7 @@ import numpy as np
 from jaxuq._core import padding
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, InputError
-from jaxuq._data import copies
+from jaxuq._data import copies, projections
 from jaxuq._detector import identity, leakage, path
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import embedded, judge
@@ -106,7 +106,8 @@ def _held_out(
     arrays = jax.tree.map(to_host, (rows.layers, rows.logits))
     hashed = np.asarray(copies.columns(*arrays))[records["row"]]
     hashes = np.asarray(copies.fingerprints(*arrays))[records["row"]]
-    leakage.check_held_out(detector, hashes, copies.tell_apart(hashed))
+    spaced = np.asarray(projections.columns(*arrays))[records["row"]]
+    leakage.check_held_out(detector, hashes, copies.tell_apart(hashed), spaced)
     searched, keys = leakage.for_searching(rows)
     records = records[searched[records["row"]]]
     records = np.random.default_rng(0).permutation(records)[:_MOST_HELD_OUT]

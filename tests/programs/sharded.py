@@ -119,6 +119,7 @@ def by_group(place):
     guard = jaxuq.fit_and_calibrate(rows, tags, method, groups=place(groups))
     results = (
         guard._training.fingerprints,
+        *guard._training.projections,
         jax.jit(jaxuq.accept)(guard, rows, groups=place(groups)),
         jaxuq.label_set(guard, rows, groups=1),
     )
