@@ -37,15 +37,41 @@ def test_the_readme_runs_as_pasted(paste, capsys):
     assert junk < 0.01
 
 
+# The tutorial's printed lines, and by how many points each figure in them may differ.
+TUTORIAL = {
+    "accepted": ("{}% accepted", [2]),
+    "wrong": ("{}% of all answers are wrong, {}% of those accepted", [0.7, 0.5]),
+    "upright": ("upright: softmax {}% sure, {}% accepted", [1, 2]),
+    "turned": ("turned: softmax {}% sure, {}% accepted", [3, 4]),
+    "noise": ("noise: softmax {}% sure, {}% accepted", [3, 0]),
+    "shifted": ("shifted at [15, 30, 45, 60, 75, 90]", []),
+    "cluster": ("{}% of the traffic is in the cluster", [1]),
+    "before": ("before: {}% of fresh nines accepted", [6]),
+    "after": ("after: {}% of fresh nines accepted", [4]),
+}
+
+
+def tutorial_figures(text):
+    found = {}
+    for name, line in zip(TUTORIAL, text.strip().splitlines(), strict=True):
+        pattern = r"([\d.]+)".join(map(re.escape, TUTORIAL[name][0].split("{}")))
+        match = re.fullmatch(pattern, line)
+        assert match, line
+        found[name] = np.array(match.groups(), float)
+    return found
+
+
 @pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(paste, capsys, tmp_path):
     paste(DOCS / "tutorial.md")
     shown = "".join(blocks(PAGES[DOCS / "tutorial.md"], "text"))
-    found, expected = (
-        [float(x) for x in re.findall(r"[\d.]+", text)]
-        for text in (capsys.readouterr().out, shown)
-    )
-    assert found == pytest.approx(expected, rel=0.2, abs=4)
+    found, expected = map(tutorial_figures, (capsys.readouterr().out, shown))
+    for name, (_, tolerances) in TUTORIAL.items():
+        assert (abs(found[name] - expected[name]) <= tolerances).all(), (name, found)
+    unguarded, guarded = found["wrong"]
+    assert guarded < unguarded / 2
+    assert found["turned"][1] < found["upright"][1] / 4
+    assert found["after"] < found["before"] / 3
     drawn = {path.name for path in tmp_path.glob("*.png")}
     assert drawn == {path.name for path in DOCS.glob("figures/tutorial_*")}
 

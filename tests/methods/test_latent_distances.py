@@ -339,6 +339,7 @@ def test_junk_is_rejected_as_novel_however_sure_the_model_is(
     found = jaxuq.assess(often_wrong, rows)
     assert np.mean(found.reason == jaxuq.Reason.NOVEL) > 0.99
     assert found.p_correct.mean() < 1 / 3 + 0.15
+    assert np.quantile(found.p_correct, 0.99) < 1 / 3 + 0.15
     assert found.probabilities.max(1).mean() < 1 / 3 + 0.15
     assert (jaxuq.label_set(often_wrong, rows).sum(1) != 1).all()
 
