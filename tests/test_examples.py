@@ -7,10 +7,6 @@ import pandas as pd
 import pytest
 from support import ROOT
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:Error reading persistent compilation cache"
-)
-
 
 def run(name, *args, **kwargs):
     return runpy.run_path(str(ROOT / "examples" / name))["main"](*args, **kwargs)

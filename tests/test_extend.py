@@ -89,7 +89,8 @@ def test_a_method_for_regressors(base):
     rows, targets = curve(500)
     detector = jaxuq.fit(rows, targets, variant(base, output=extend.REGRESSION))
     np.testing.assert_allclose(detector._state.mean, rows.layers["a"].mean(0), 1e-4)
-    verdict = jaxuq.guard(lambda x: x, jaxuq.calibrate(detector, rows))(rows)
+    calibrated = jaxuq.calibrate(detector, curve(500, seed=1)[0])
+    verdict = jaxuq.guard(lambda x: x, calibrated)(rows)
     np.testing.assert_array_equal(verdict.prediction, rows.logits)
 
 

@@ -112,7 +112,7 @@ def test_memory_does_not_follow_the_pool(detector):
     assert peak(40) < 1.25 * peak(4)
 
 
-@pytest.mark.filterwarnings("ignore:The threshold rests on only")
+@pytest.mark.filterwarnings("ignore::jaxuq._core.types.FewRowsWarning")
 def test_a_class_and_a_region_that_the_few_labels_lack():
     rows, labels = blobs(1200, widths=(128,), noise=0.5)
     few = np.flatnonzero(labels != 2)[:16]

@@ -16,7 +16,8 @@ ROWS, LABELS = blobs(5000, widths=(7,))
 @pytest.fixture(scope="module")
 def guard():
     detector = jaxuq.fit(ROWS, LABELS, jaxuq.Mahalanobis())
-    return jaxuq.calibrate(detector, ROWS[:300], labels=LABELS[:300])
+    held_out, labels = blobs(300, seed=1, widths=(7,))
+    return jaxuq.calibrate(detector, held_out, labels=labels)
 
 
 def test_sizes_up_to_5000_compile_few_programs(guard, caplog):

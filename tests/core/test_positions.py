@@ -87,18 +87,21 @@ def test_labels_of_minus_100_are_ignored():
 
 @pytest.mark.usefixtures("untuned_intervals")
 def test_a_regressor_and_one_logit_at_each_position():
-    flat, targets = curve(1000)
-    flat, targets = jaxuq.Activations(flat.layers, flat.logits[:, 0]), targets[:, 0]
-    pairs = (flat, targets), spread(flat, targets, (300, 5))
-    found, expected = (
-        jaxuq.interval(
-            jaxuq.calibrate(jaxuq.fit(x, y, jaxuq.LatentRegression()), x, labels=y), x
-        )
-        for x, y in pairs[::-1]
-    )
-    rows = pairs[1][0]
+    def one_output(seed):
+        rows, targets = curve(1000, seed)
+        return jaxuq.Activations(rows.layers, rows.logits[:, 0]), targets[:, 0]
+
+    def intervals(train, held_out):
+        detector = jaxuq.fit(*train, jaxuq.LatentRegression())
+        guard = jaxuq.calibrate(detector, held_out[0], labels=held_out[1])
+        return jaxuq.interval(guard, train[0])
+
+    train, held_out = one_output(0), one_output(1)
+    flat, (rows, targets) = train[0], spread(*train, (300, 5))
+    found = intervals((rows, targets), spread(*held_out, (300, 5)))
+    expected = intervals(train, held_out)
     np.testing.assert_allclose(np.array(found)[:, rows.mask], expected, atol=1e-4)
-    binary = jaxuq.fit(rows, pairs[1][1] > 0, jaxuq.MaxSoftmax())
+    binary = jaxuq.fit(rows, targets > 0, jaxuq.MaxSoftmax())
     verdict = jaxuq.guard(lambda x: x, binary)(rows)
     np.testing.assert_array_equal(verdict.prediction[rows.mask], flat.logits > 0)
 

@@ -97,7 +97,6 @@ def test_a_fit_too_large_for_memory_is_refused_with_a_remedy():
         ((TRAIN, LABELS.astype(str)), "must be numbers"),
         ((TRAIN, np.full((3600, 3), 1 / 3)), "not one-hot"),
         ((TRAIN, LABELS, jaxuq.LatentGaussian), r"such as jaxuq.LatentGaussian\(\)"),
-        ((TRAIN, TRAIN.logits.argmin(1)), "No class has 2"),
         ((jaxuq.Activations({}, TRAIN.logits), LABELS), "at least one hidden layer"),
         ((jaxuq.Activations([TRAIN.logits], TRAIN.logits), LABELS), "must be a dict"),
         (
@@ -113,6 +112,14 @@ def test_a_fit_too_large_for_memory_is_refused_with_a_remedy():
 def test_bad_arguments_name_their_fix(arguments, message):
     with pytest.raises(ValueError, match=message):
         jaxuq.fit(*arguments)
+
+
+def test_labels_that_no_answer_matches_are_refused():
+    with (
+        pytest.warns(jaxuq.InputWarning, match="in another order"),
+        pytest.raises(ValueError, match="No class has 2"),
+    ):
+        jaxuq.fit(TRAIN, TRAIN.logits.argmin(1))
 
 
 def test_importing_the_library_loads_no_study_or_framework():

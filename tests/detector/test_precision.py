@@ -1,5 +1,7 @@
 """Units, offsets and rounding change no verdict, or are named."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -31,10 +33,15 @@ def coverage(origin, noise, types=(np.float64, np.float64)):
     return np.mean((low <= truth) & (truth <= high))
 
 
-@pytest.mark.filterwarnings("ignore:`logits` lies so far from zero")
-@pytest.mark.parametrize(("origin", "noise"), [(2_460_000, 0.01), (1.7e9, 100)])
-def test_intervals_that_float32_cannot_hold_are_refused(origin, noise):
-    with pytest.raises(ValueError, match="Subtract an origin"):
+@pytest.mark.parametrize(
+    ("origin", "noise", "fit_warns"), [(2_460_000, 0.01, True), (1.7e9, 100, False)]
+)
+def test_intervals_that_float32_cannot_hold_are_refused(origin, noise, fit_warns):
+    warned = pytest.warns(jaxuq.InputWarning, match="`logits` lies so far from zero")
+    with (
+        warned if fit_warns else contextlib.nullcontext(),
+        pytest.raises(ValueError, match="Subtract an origin"),
+    ):
         coverage(origin, noise)
     assert coverage(0, noise) == pytest.approx(0.9, abs=0.015)
     assert 0.885 < coverage(origin, noise, (np.float32, np.float32)) < 0.98

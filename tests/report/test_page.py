@@ -190,7 +190,7 @@ def test_a_few_rows_fare_worst_only_beyond_chance():
     assert worst(4) == ("rare", 0, 4)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("default::jaxuq.InputWarning")  # The command prints it.
 @pytest.mark.parametrize("labels", [LABELS, None])
 def test_unknown_groups_are_named_and_promised_nothing(report, detector, labels):
     known = np.array(["en", "fr"])[np.arange(600) % 2]
