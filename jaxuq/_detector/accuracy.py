@@ -12,6 +12,7 @@ from jaxuq._core import padding
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import assessment, identity, path
+from jaxuq._detector.calibration.labels import ClassCalibration
 from jaxuq._detector.calibration.profile import Profile
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import Detector, check_detector
@@ -72,7 +73,8 @@ def _tails(held_out: Profile) -> dict[str, np.ndarray]:
 def _read(detector: Detector, rows: path.Rows) -> dict[str, Array]:
     read, real = readings(detector, rows, ("novelty", "errors", "both", "classes"))
     calibration, scores = detector._calibration, judge(detector, rows).scores
-    if calibration and calibration.labelled and scores.errors is None:
+    labelled = calibration and isinstance(calibration.labelled, ClassCalibration)
+    if labelled and scores.errors is None:
         read["p_correct"] = assessment.assess_rows(detector, rows).p_correct
     return {**read, "real": real}
 

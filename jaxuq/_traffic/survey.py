@@ -13,7 +13,7 @@ import numpy as np
 from jaxuq._core import padding
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, InputError
-from jaxuq._data import copies
+from jaxuq._data import copies, projections
 from jaxuq._detector import identity, leakage, path
 from jaxuq._detector.calibration import split
 from jaxuq._detector.detector import Detector, check_detector
@@ -108,7 +108,8 @@ def _held_out(
     hashed = np.asarray(copies.columns(*arrays))[records["row"]]
     hashes = np.asarray(copies.fingerprints(*arrays))[records["row"]]
     telling = copies.tell_apart(hashed)
-    leakage.check_held_out(detector, hashes, telling)
+    spaced = np.asarray(projections.columns(*arrays))[records["row"]]
+    leakage.check_held_out(detector, hashes, telling, spaced)
     keys = hashes[:, telling.argmax()]
     half = np.flatnonzero(split.searching(keys))
     half = np.random.default_rng(0).permutation(half)[:_MOST_HELD_OUT]

@@ -64,7 +64,7 @@ def test_foreign_files(tmp_path):
 @pytest.mark.parametrize(
     ("version", "changes", "message"),
     [
-        ("5", {}, "newer jaxuq.*format version 5"),
+        ("6", {}, "newer jaxuq.*format version 6"),
         ("1", {"method": "future"}, "newer jaxuq.*method 'future'"),
         ("1", {"settings": {"rank": 4}}, "newer jaxuq.*setting 'rank'"),
         ("1", {"classes": 4}, "damaged.*state/counts"),
@@ -145,7 +145,7 @@ def test_metadata_is_read_back_whatever_its_keys(tmp_path, name):
     with safetensors.safe_open(path, "numpy") as stored:
         header, tensors = stored.metadata(), stored.get_tensors()
     assert header["checkpoint"] == METADATA["checkpoint"]
-    assert (header["format"], header["format_version"]) == ("jaxuq", "4")
+    assert (header["format"], header["format_version"]) == ("jaxuq", "5")
     safetensors.numpy.save_file(tensors, path, header | {"added": "by a registry"})
     assert jaxuq.load_metadata(path) == METADATA
 
