@@ -20,8 +20,8 @@ from jaxuq._capture import (
     positions,
 )
 from jaxuq._capture.adapters.adapter import Adapter
-from jaxuq._capture.layers import selection
-from jaxuq._capture.layers.catalogue import LOGITS_INPUT, catalogue
+from jaxuq._capture.layers import head, selection
+from jaxuq._capture.layers.catalogue import LOGITS_INPUT, Catalogue, catalogue
 from jaxuq._capture.layers.products import Layer
 from jaxuq._capture.program import evaluation, graph
 from jaxuq._capture.reading import Part, Reader
@@ -87,7 +87,8 @@ class Settings(NamedTuple):
 
     Attributes:
       widths: The layers' widths, if they were named by a detector.
-      former: Whether layers have the names that earlier releases gave them.
+      graph_type: What reads the traced program.
+      find_head: What finds the classifier in that.
     """
 
     adapter: Adapter
@@ -95,7 +96,12 @@ class Settings(NamedTuple):
     pool: pooling.Pool | None
     mask: Callable[..., Any] | None
     widths: Mapping[str, int]
-    former: bool = False
+    graph_type: type[graph.Graph] = graph.Graph
+    find_head: Callable[[graph.Graph], head.Head] = head.find
+
+
+# Each may offer other settings, where the layers are not those that were asked for.
+FALLBACKS: list[Callable[[Settings, Catalogue], Settings | None]] = []
 
 
 class Trace(NamedTuple):
@@ -111,13 +117,12 @@ def trace(
     weights: list[Any],
     arguments: arrays.Skeleton,
     inputs: list[Any],
-    former: bool = False,
+    graph_type: type[graph.Graph] = graph.Graph,
 ) -> Trace:
     """Traces the model with its taps."""
-    apply = adapter.former if former and adapter.former else adapter.run
 
     def model(weights: list[Any], inputs: list[Any]) -> PyTree:
-        return apply(weights, *arguments.fill(inputs))
+        return adapter.run(weights, *arguments.fill(inputs))
 
     try:
         with tapping(True):
@@ -138,7 +143,7 @@ def trace(
             "compiled. Give jnp.repeat its total_repeat_length, and segment_sum its "
             "num_segments, from the shapes of the inputs."
         ) from error
-    return Trace(program, output, graph.build(program, adapter.paths, not former))
+    return Trace(program, output, graph.build(program, adapter.paths, graph_type))
 
 
 def run(
@@ -149,22 +154,16 @@ def run(
     inputs: list[jax.Array],
 ) -> tuple[Activations, Doubts]:
     """One forward pass. The first three arguments are static."""
-    adapter = settings.adapter
-    traced = functools.partial(
-        trace, adapter, weights, arguments, former=settings.former
-    )
-    real = traced(inputs)
-    reader = _reader(real, lambda probe: traced(probe).graph, inputs, settings, options)
-    patterns = settings.patterns if options.widths is None else (*dict(options.widths),)
-    matches = {x: selection.matching(reader.known, x) for x in patterns or ()}
-    for pattern in (pattern for pattern, names in matches.items() if not names):
-        was_numbered = "#" in pattern and adapter.former is not None
-        if not settings.former and (was_numbered or real.graph.is_differentiated):
-            with contextlib.suppress(InputError):
-                former = settings._replace(former=True)
-                return run(former, options, arguments, weights, inputs)
-        raise selection.no_match(reader.known, pattern)
-    named = None if patterns is None else [k for ks in matches.values() for k in ks]
+    if options.widths is not None:
+        widths = dict(options.widths)
+        settings = settings._replace(patterns=(*widths,), widths=widths)
+    if settings.pool not in pooling.PLAIN:  # The user's own may change the widths.
+        settings = settings._replace(widths={})
+    read = functools.partial(_read, options.batch_size, arguments, weights, inputs)
+    real, reader = _with_layers(read, settings)
+    named = None
+    if (patterns := settings.patterns) is not None:
+        named = [k for x in patterns for k in selection.matching(reader.known, x)]
     given = masks.given(settings.mask, arguments, inputs, reader.batch, reader.segments)
     output = _output(real, reader, settings.pool is not None)
     leading: pooling.Shape = (reader.batch.rows,)
@@ -179,22 +178,43 @@ def run(
     if settings.pool is not None and options.widths is None:
         shapes = {name: parts[0].shape for name, parts in chosen.items()}
         pooling.check_masks(shapes, given.positions)
-    _check_rows(reader, chosen, adapter.advice)
+    _check_rows(reader, chosen, settings.adapter.advice)
     evaluate = functools.partial(evaluation.evaluate, real.program, weights + inputs)
     plan = collection.Plan(reader, chosen, output, settings.pool, leading, given)
     found = collection.collect(plan, evaluate, inputs)
     return found, _doubts(given, found, settings.pool is not None)
 
 
-def _reader(
-    real: Trace,
-    retrace: Callable[[list[Any]], graph.Graph],
+def _with_layers(
+    read: Callable[[Settings], tuple[Trace, Reader]], settings: Settings
+) -> tuple[Trace, Reader]:
+    """A trace that has the layers which were asked for."""
+    real, reader = read(settings)
+    patterns = settings.patterns or ()
+    for fallback in FALLBACKS:
+        if other := fallback(settings, reader.known):
+            with contextlib.suppress(InputError):
+                again, found = read(other)
+                if not selection.unmatched(found.known, patterns):
+                    settings, real, reader = other, again, found
+    if missing := selection.unmatched(reader.known, patterns):
+        raise selection.no_match(reader.known, missing[0])
+    return real, reader
+
+
+def _read(
+    batch_size: int | None,
+    arguments: arrays.Skeleton,
+    weights: list[jax.Array],
     inputs: list[jax.Array],
     settings: Settings,
-    options: Options,
-) -> Reader:
+) -> tuple[Trace, Reader]:
     """Finds the batch and the layers, and checks the model's output and inputs."""
     adapter = settings.adapter
+    traced = functools.partial(
+        trace, adapter, weights, arguments, graph_type=settings.graph_type
+    )
+    real = traced(inputs)
     if not real.graph.outputs or not (
         real.output is None or arrays.is_array(real.output)
     ):
@@ -203,26 +223,19 @@ def _reader(
     def check(probe: batch.Batch) -> None:
         independence.check(probe, probe.graph.outputs, adapter.advice)
 
-    rows = batch.find(retrace, inputs, real.graph, check)
+    rows = batch.find(lambda probe: traced(probe).graph, inputs, real.graph, check)
     if not rows.graph.outputs[0].shape:
         raise _not_logits(real)
     segments = Segments(real.graph, rows.rows)
-    if options.batch_size and segments:
+    if batch_size and segments:
         raise InputError(
             "Graphs that are joined in one batch cannot be cut into chunks. Drop "
             "`batch_size`, and pad each batch to one of a few sizes."
         )
-    if options.batch_size and any(
-        x.ndim and rows.axes(x.shape) != [0] for x in rows.inputs
-    ):
+    if batch_size and any(x.ndim and rows.axes(x.shape) != [0] for x in rows.inputs):
         raise InputError(padding.ROWS_FIRST)
-    widths = settings.widths if options.widths is None else dict(options.widths)
-    if settings.pool not in pooling.PLAIN:  # The user's own may change the widths.
-        widths = {}
-    known, found = (
-        catalogue(x, widths.get(LOGITS_INPUT)) for x in (rows.graph, real.graph)
-    )
-    return Reader(known, found, rows, segments, adapter.channels, widths)
+    known, found = (catalogue(x, settings.find_head) for x in (rows.graph, real.graph))
+    return real, Reader(known, found, rows, segments, adapter.channels, settings.widths)
 
 
 def _not_logits(real: Trace) -> InputError:

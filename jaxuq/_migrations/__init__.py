@@ -1,6 +1,7 @@
 """All that reads or scores a file of an earlier format.
 
-Importing the package registers the earlier states' names, by which `load` finds them.
+Importing the package registers the earlier states' names, by which `load` finds them,
+and the earlier names of layers, by which `capture` does.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ from jaxuq._detector.detector import Detector
 from jaxuq._migrations import (
     distances2,
     distances3,
+    layers,
     monitors,
     records,
     regression,
@@ -22,6 +24,7 @@ from jaxuq._migrations import (
 __all__ = [
     "distances2",
     "distances3",
+    "layers",
     "monitors",
     "records",
     "regression",

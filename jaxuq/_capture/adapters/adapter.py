@@ -26,8 +26,6 @@ class Adapter(NamedTuple):
       paths: The name of each.
       advice: How to call it for inference.
       channels: Where the framework keeps a map's channels.
-      former: A `run` whose layers have the names that the first release gave them, if
-        those can differ.
     """
 
     run: Run
@@ -35,7 +33,6 @@ class Adapter(NamedTuple):
     paths: list[str]
     advice: str
     channels: Channels = "last"
-    former: Run | None = None
 
 
 def advice(model: Any, usual: str = "train") -> str:

@@ -1,6 +1,5 @@
 """Flax linen models, tapped by intercepting their methods."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -48,11 +47,9 @@ def adapt(model: nn.Module, variables: Any, call: Callable[..., Any]) -> Adapter
     variables = {k: v for k, v in variables.items() if k != "intermediates"}
     skeleton, weights = arrays.split(variables)
 
-    def run(
-        weights: list[Any], args: Any, kwargs: dict[str, Any], own_paths: bool = True
-    ) -> PyTree:
+    def run(weights: list[Any], args: Any, kwargs: dict[str, Any]) -> PyTree:
         def flagged(bound: nn.Module) -> PyTree:
-            if own_paths and bound.scope is not None:
+            if bound.scope is not None:
                 bound.scope.flags = bound.scope.flags.copy({"jaxuq": _NeverTheSame()})
             return call(bound, *args, **kwargs)
 
@@ -75,5 +72,4 @@ def adapt(model: nn.Module, variables: Any, call: Callable[..., Any]) -> Adapter
                 "{'params': params, 'batch_stats': batch_stats}."
             ) from error
 
-    former = functools.partial(run, own_paths=False)
-    return Adapter(run, weights, arrays.paths(variables), advice(model), former=former)
+    return Adapter(run, weights, arrays.paths(variables), advice(model))

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from jaxuq._capture.layers import head, products
 from jaxuq._capture.layers.products import Layer
@@ -41,7 +41,9 @@ class Catalogue:
         return (layer,)
 
 
-def catalogue(graph: Graph, head_width: int | None = None) -> Catalogue:
+def catalogue(
+    graph: Graph, find_head: Callable[[Graph], head.Head] = head.find
+) -> Catalogue:
     """Names the layers of modules and taps, and finds others where those are few."""
     unnamed = list(_unnamed_steps(graph))
     found = list(_between(graph, [*graph.calls, *unnamed]))
@@ -70,8 +72,7 @@ def catalogue(graph: Graph, head_width: int | None = None) -> Catalogue:
         if read is not None and read.value.is_float:
             inputs[name + INPUT] = read
     named = dict(zip(names[:first], calls, strict=False))
-    classifier = head.find(graph, head_width)
-    return Catalogue(graph, named, names[first:], outputs, inputs, classifier)
+    return Catalogue(graph, named, names[first:], outputs, inputs, find_head(graph))
 
 
 def _unnamed_steps(graph: Graph) -> Iterator[Call]:

@@ -25,22 +25,21 @@ class Head(NamedTuple):
         each of several heads.
       depth: The depth of the logits.
       logits: The results of several heads, some of which may be shallower.
+      products: The products with weights among which it was chosen, if it was.
     """
 
     features: tuple[Layer, ...]
     depth: int
     logits: frozenset[Value] = frozenset()
+    products: Sequence[Product] = ()
 
     def hides(self, value: Value) -> bool:
         """Whether `value` is a hidden layer, which lies before the logits."""
         return (value.depth or 0) < self.depth and value not in self.logits
 
 
-def find(graph: Graph, width: int | None = None) -> Head:
-    """Finds the classifier: the last products, unless they belong to a block.
-
-    A saved detector's `width` tells if it was fitted on the last product's input alone.
-    """
+def find(graph: Graph) -> Head:
+    """Finds the classifier: the last products, unless they belong to a block."""
     if not graph.has_logits:
         return Head((), graph.depth + 1)
     multiplying = [
@@ -64,22 +63,18 @@ def find(graph: Graph, width: int | None = None) -> Head:
     weighted = [p for p in with_weights(graph) if p.node.products]
     if not weighted:
         return Head((), graph.depth)
-    head = _of_branches(graph, weighted)
-    if head and width in (None, sum(_columns(x) for x in head.features)):
-        return head
-    product = _deepest(weighted)
+    head = _of_branches(graph, weighted) or of_last_product(graph, weighted)
+    return head._replace(products=weighted)
+
+
+def of_last_product(graph: Graph, weighted: Sequence[Product]) -> Head:
+    """The head of a model that has only one."""
+    product = deepest(weighted)
     layer = settled(graph, product)[0]
-    if _gives_logits(graph, product) or (layer.width == 1 and width != 1):
-        if width != _columns(product.input):
-            product = _first_factor(graph, weighted, product)
-        is_former = width == _columns(product.input)
-        read = product.input if is_former else _of_all_members(graph, product)
-        return Head((read,), product.output.value.depth or 0)
+    if gives_logits(graph, product) or layer.width == 1:
+        product = first_factor(graph, weighted, product)
+        return Head((_of_all_members(graph, product),), product.output.value.depth or 0)
     return Head((layer,), graph.depth + 1)
-
-
-def _columns(layer: Layer) -> int:
-    return layer.width * (1 + layer.value.is_complex)
 
 
 def _of_all_members(graph: Graph, product: Product) -> Layer:
@@ -93,7 +88,8 @@ def _of_all_members(graph: Graph, product: Product) -> Layer:
     return Layer(value, (*members, *(features or ())))
 
 
-def _deepest(products: Sequence[Product]) -> Product:
+def deepest(products: Sequence[Product]) -> Product:
+    """The last of those that lie deepest."""
     return max(reversed(products), key=lambda p: p.output.value.depth or 0)
 
 
@@ -108,15 +104,15 @@ def _of_branches(graph: Graph, weighted: list[Product]) -> Head | None:
     if len(last) < 2:
         return None
     heads, gates, are_linear = branches.heads_and_gates(graph, last)
-    deepest = _deepest(heads)
-    are_apart = not any(branches.feeds(graph, p, deepest) for p in heads)
+    main = deepest(heads)
+    are_apart = not any(branches.feeds(graph, p, main) for p in heads)
     if not (
-        _gives_logits(graph, deepest)
-        or deepest.output.width == 1
-        or (are_linear and are_apart and not _is_measured(graph, deepest))
+        gives_logits(graph, main)
+        or main.output.width == 1
+        or (are_linear and are_apart and not _is_measured(graph, main))
     ):
         return None
-    heads = [p._replace(input=_first_factor(graph, weighted, p).input) for p in heads]
+    heads = [p._replace(input=first_factor(graph, weighted, p).input) for p in heads]
     features, depth = branches.features(graph, weighted, heads, gates)
     before = {x for n in graph.needed_by(x.value for x in features) for x in n.results}
     logits = graph.made_from(p.output.value for p in last) - before
@@ -130,7 +126,7 @@ def _is_affine(nodes: list[Node]) -> bool:
     )
 
 
-def _first_factor(graph: Graph, weighted: list[Product], last: Product) -> Product:
+def first_factor(graph: Graph, weighted: Sequence[Product], last: Product) -> Product:
     """The first product of a head of two factors, or else `last`."""
     return next((p for p in weighted if _is_factor(graph, p, last)), last)
 
@@ -167,7 +163,7 @@ def _is_measured(graph: Graph, product: Product) -> bool:
     return False
 
 
-def _gives_logits(graph: Graph, product: Product) -> bool:
+def gives_logits(graph: Graph, product: Product) -> bool:
     """Whether a last product is a classifier, and not the end of an encoder."""
     layer, between = settled(graph, product)
     if graph.is_gradient:  # An energy is one number, however it is summed.

@@ -32,6 +32,11 @@ def matching(layers: Catalogue, pattern: str) -> list[str]:
     return [name for name in names if _matches(name, pattern)]
 
 
+def unmatched(layers: Catalogue, patterns: Sequence[str]) -> list[str]:
+    """The patterns that name no layer."""
+    return [pattern for pattern in patterns if not matching(layers, pattern)]
+
+
 def no_match(layers: Catalogue, pattern: str) -> InputError:
     """The error for a pattern that names no layer."""
     return InputError(

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxuq._capture.program import channels, equations
-from jaxuq._capture.taps import INPUT, MASK, TAPS, Site, tap_p
+from jaxuq._capture.taps import INPUT, MASK, TAPS, Site
 
 _MOST_TIED_STEPS = 256  # A longer loop over the same weights is a solver, not a stack.
 _SLICES = (primitives.dynamic_slice_p, primitives.gather_p)
@@ -147,11 +147,12 @@ class Graph:
       ends: What the forward pass ends in: the outputs, or the energy whose gradient
         they are.
       has_logits: Whether it returns anything.
-      reads_gradients: If false, a backward pass counts as more layers, and no module
-        is seen under a derivative. Guards that 0.2.0 saved name their layers so.
+      taps: The primitives that record a call.
     """
 
-    def __init__(self, reads_gradients: bool = True) -> None:
+    taps: tuple[core.Primitive, ...] = TAPS
+
+    def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.calls: list[Call] = []
         self.steps: list[Call] = []
@@ -159,7 +160,10 @@ class Graph:
         self.outputs: list[Value] = []
         self.ends: list[Value] = []
         self.has_logits = True
-        self.reads_gradients = reads_gradients
+
+    def transforms(self, equation: core.JaxprEqn) -> set[str]:
+        """The derivatives under which an equation lies."""
+        return equations.transforms(equation)
 
     @property
     def is_gradient(self) -> bool:
@@ -224,10 +228,12 @@ class Graph:
         )
 
 
-def build(program: Any, weights: Sequence[str], reads_gradients: bool = True) -> Graph:
+def build(
+    program: Any, weights: Sequence[str], graph_type: type[Graph] = Graph
+) -> Graph:
     """The graph of a closed jaxpr, whose first arguments are the named `weights`."""
     jaxpr, _ = equations.opened(program)
-    graph, top, variables = Graph(reads_gradients), Place(), jaxpr.invars
+    graph, top, variables = graph_type(), Place(), jaxpr.invars
     graph.inputs = [
         Value(variable, top, depth=0, inputs=frozenset([number]))
         for number, variable in enumerate(variables[len(weights) :])
@@ -303,7 +309,7 @@ def _walk(
         inside = Place((*place.path, index), place.steps)
         if equation.primitive in TAPS:
             site = equation.params["site"]
-            if graph.reads_gradients or equation.primitive is tap_p:
+            if equation.primitive in graph.taps:
                 graph.calls.append(_call(graph, site, inside, operands))
             continue
         nodes, calls, steps = len(graph.nodes), len(graph.calls), len(graph.steps)
@@ -313,7 +319,7 @@ def _walk(
             results = _unroll(graph, equation, operands, place, index)
         else:
             results = _add(graph, equation, operands, place)
-        transforms = equations.transforms(equation) if graph.reads_gradients else set()
+        transforms = graph.transforms(equation)
         if "transpose" in transforms:
             del graph.calls[calls:], graph.steps[steps:]  # What `remat` runs again.
         for node in graph.nodes[nodes:] if transforms else ():
