@@ -18,6 +18,7 @@ from jaxuq._capture import (
     masks,
     pooling,
     positions,
+    provenance,
 )
 from jaxuq._capture.adapters.adapter import Adapter
 from jaxuq._capture.layers import head, selection
@@ -28,7 +29,8 @@ from jaxuq._capture.reading import Part, Reader
 from jaxuq._capture.segments import Segments
 from jaxuq._capture.taps import tapping
 from jaxuq._core import checks, padding
-from jaxuq._core.types import Activations, InputError, PyTree
+from jaxuq._core.types import Activations, InputError, PyTree, Tag
+from jaxuq._data.weights import Fingerprint
 
 _STATIC = {"static": True}
 
@@ -69,12 +71,20 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Activations:
         arguments, inputs = arrays.split((args, kwargs))
         run = functools.partial(self._run, self._options, arguments, self._weights)
-        found, doubts = padding.call_in_chunks(run, self._options.batch_size, inputs)
+        size = self._options.batch_size
+        found, doubts, usage = padding.call_in_chunks(run, size, inputs)
         for mask in doubts.masks:
             checks.check_mask(mask)
         if doubts.blank is not None:
             pooling.warn_of_blank_rows(doubts.blank)
-        return found
+        if usage.value is None:
+            return found
+        fingerprint = provenance.joined(self._fingerprint, usage.value)
+        return Activations(found.layers, found.logits, found.mask, fingerprint)
+
+    @functools.cached_property
+    def _fingerprint(self) -> Fingerprint | None:
+        return provenance.of_weights(self._weights)
 
     def _only(self, widths: Mapping[str, int], batch_size: int | None) -> "Forward":
         """The same function, but computing just these layers. For `guard`."""
@@ -152,8 +162,8 @@ def run(
     arguments: arrays.Skeleton,
     weights: list[jax.Array],
     inputs: list[jax.Array],
-) -> tuple[Activations, Doubts]:
-    """One forward pass. The first three arguments are static."""
+) -> tuple[Activations, Doubts, Tag]:
+    """One forward pass, and its `Usage` of weights. The first three are static."""
     if options.widths is not None:
         widths = dict(options.widths)
         settings = settings._replace(patterns=(*widths,), widths=widths)
@@ -182,7 +192,11 @@ def run(
     evaluate = functools.partial(evaluation.evaluate, real.program, weights + inputs)
     plan = collection.Plan(reader, chosen, output, settings.pool, leading, given)
     found = collection.collect(plan, evaluate, inputs)
-    return found, _doubts(given, found, settings.pool is not None)
+    usage = None
+    if options.widths is None:  # A guard compares no weights.
+        values = [reader.value(name, part) for (name, _), part in plan.parts.items()]
+        usage = provenance.usage(real.program, real.graph, values)
+    return found, _doubts(given, found, settings.pool is not None), Tag(usage)
 
 
 def _with_layers(

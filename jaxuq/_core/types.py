@@ -59,14 +59,23 @@ def native(x: Any) -> Any:
     return x
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Tag:
+    """A value in a pytree's structure. All tags are equal, so it parts no two trees."""
+
+    value: Any = dataclasses.field(compare=False, repr=False)
+
+
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
 class Activations:
     """What a network computed for `n` inputs. A pytree of JAX or NumPy arrays.
 
     The leading axes are `[n]`, or `[n, ...]` for a verdict at each position of a
     sequence or an image. PyTorch tensors are copied to NumPy arrays, and the masked
-    values of a NumPy masked array become NaN.
+    values of a NumPy masked array become NaN. Those from `capture` also carry a
+    fingerprint of the weights, which is no leaf and causes no compilation.
 
     Attributes:
       layers: Each hidden layer's output by name, `[n, ..., width]`.
@@ -83,10 +92,11 @@ class Activations:
     layers: Mapping[str, Array]
     logits: Array | Any = None  # `Any` spares callers a test for None.
     mask: Array | None = None
+    _fingerprint: dataclasses.InitVar[Any] = None  # `dataclasses.replace` keeps it.
 
     __iter__ = None  # JAX clamps indices, so iterating by index would never end.
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _fingerprint: Any) -> None:
         for name, value in vars(self).items():
             if _is_foreign(value):
                 object.__setattr__(self, name, native(value))
@@ -94,9 +104,36 @@ class Activations:
                 object.__setattr__(self, name, {k: native(x) for k, x in value.items()})
             elif type(value) is dict:  # Forward hooks refill one dict for each batch.
                 object.__setattr__(self, name, dict(value))
+        if _fingerprint is not None:
+            object.__setattr__(self, "_fingerprint", _fingerprint)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Tag]:
+        return (self.layers, self.logits, self.mask), Tag(fingerprint_of(self))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Tag]:
+        children, tag = self.tree_flatten()
+        keys = map(jax.tree_util.GetAttrKey, ("layers", "logits", "mask"))
+        return list(zip(keys, children, strict=True)), tag
+
+    @classmethod
+    def tree_unflatten(cls, tag: Tag, children: Any) -> "Activations":
+        """Traced rows lose the fingerprint: their trace may serve other models too."""
+        fingerprint = getattr(tag, "value", None)
+        if fingerprint is not None and any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(children)
+        ):
+            fingerprint = None
+        layers, logits, mask = children
+        return cls(layers, logits, mask, fingerprint)
 
     def __getitem__(self, rows: Any) -> "Activations":
         """Selects rows by slice, index array or mask."""
         rows = native(rows)
         logits, mask = (x if x is None else x[rows] for x in (self.logits, self.mask))
-        return Activations({k: x[rows] for k, x in self.layers.items()}, logits, mask)
+        layers = {name: x[rows] for name, x in self.layers.items()}
+        return Activations(layers, logits, mask, fingerprint_of(self))
+
+
+def fingerprint_of(activations: Activations) -> Any:
+    """That of the weights which computed these rows, or None if it is unknown."""
+    return getattr(activations, "_fingerprint", None)

@@ -4,7 +4,7 @@ The outputs are an affine function of the last hidden layer. No change of the in
 alters that function, and training does. All of this runs on the host, in NumPy.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,15 @@ from scipy import linalg
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._data.links import is_behind_link
 
 WIDEST = 8192  # The Gram matrix of a wider layer costs too much.
 _WIDE, _SCREENED_ROWS = 1024, 384  # Of wider layers only the likeliest is solved.
-_COLUMNS, _DRAWS = 16, 16
+_COLUMNS, _DRAWS = 64, 16
 _FEWEST_ROWS, _VALIDATION_ROWS = 32, 128
 _BFLOAT16, _FLOAT16, _FLOAT32 = 2.0**-8, 2.0**-11, 2.0**-13  # The last is only a ridge.
 _ROUNDING = 0.0025  # The standard deviation of two roundings to bfloat16.
+_EXACT = 0.01  # A smaller misfit is float32's own.
 _LENGTH_RATIO = 10  # Rows that are so much longer or shorter than usual are not judged.
 
 
@@ -26,18 +28,20 @@ _LENGTH_RATIO = 10  # Rows that are so much longer or shorter than usual are not
 class Head(NamedTuple):
     """Some columns of the outputs as an affine function of one layer."""
 
-    columns: Array  # [k], indices into the `sampled_columns`
+    columns: Array  # [k], indices into the outputs
     mean: Array  # [width], of the layer
     weights: Array  # [width, k]
     intercept: Array  # [k], the outputs at the mean
     weight_errors: Array  # [width, draws], from the distribution of their error
     noise: Array  # [1], the standard deviation of a training row's residual
     length: Array  # [1], the root mean square of the rows' norms
+    outputs: Array | None = None  # [1], how many the model has
 
 
-def sampled_columns(outputs: np.ndarray) -> np.ndarray:
-    """A few evenly spaced columns, so that a vocabulary costs no more than digits."""
-    return outputs[:, :: max(-(-outputs.shape[1] // _COLUMNS), 1)]
+def sampled_columns(outputs: int) -> np.ndarray:
+    """All of a few columns, or one at random from each stretch of a vocabulary."""
+    edges = np.linspace(0, outputs, min(outputs, _COLUMNS) + 1).astype(int)
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
 def rows_needed(width: int) -> int:
@@ -108,17 +112,10 @@ def _screening_error(x: np.ndarray, y: np.ndarray) -> float:
     return float(np.median(_rms(inverse @ y) / inverse.diagonal()))
 
 
-def find(
-    layers: Mapping[str, np.ndarray], outputs: np.ndarray, unit: float, centre: bool
-) -> dict[str, Head]:
-    """The layer of which the outputs are an affine function, if any, with its head.
-
-    Args:
-      layers: Random training rows, in float32.
-      outputs: Their `sampled_columns`, with NaN for those that are masked.
-      unit: The `roundoff` of the outputs.
-      centre: Whether only the differences between a row's outputs count.
-    """
+def _candidates(
+    layers: Mapping[str, np.ndarray], outputs: np.ndarray, centre: bool
+) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each layer that a head may read: its name, rows, outputs and their columns."""
     visible = np.isfinite(outputs)
     columns = np.argsort(-visible.sum(0), kind="stable")
     while len(columns) > 2 and visible[:, columns].all(1).mean() < 0.75:
@@ -129,20 +126,54 @@ def find(
     y = outputs[rows][:, columns]
     y = y - y.mean(1, keepdims=True) if centre else y
     if len(y) < _FEWEST_ROWS or not np.ptp(y, axis=0).any():
-        return {}
+        return
     layers = {name: x[rows] for name, x in layers.items()}
     layers = {name: x for name, x in layers.items() if (x != x[0]).any()}
     wide = [name for name, x in layers.items() if x.shape[1] > _WIDE]
     if len(wide) > 1:
         wide.sort(key=lambda name: _screening_error(layers[name], y))
-    found, least = {}, 1.0
     for name in sorted(layers.keys() - wide[1:]):
         x = layers[name][: rows_needed(layers[name].shape[1])]
+        yield name, x, y[: len(x)], columns
+
+
+def find(
+    layers: Mapping[str, np.ndarray], outputs: np.ndarray, unit: float, centre: bool
+) -> dict[str, Head]:
+    """The layer of which the outputs are an affine function, if any, with its head.
+
+    Args:
+      layers: Random training rows, in float32.
+      outputs: Some columns of theirs, with NaN for those that are masked.
+      unit: The `roundoff` of the outputs.
+      centre: Whether only the differences between a row's outputs count.
+    """
+    found, least = {}, 1.0
+    coarse = []
+    for name, x, y, columns in _candidates(layers, outputs, centre):
         coarsest = max(unit, roundoff(x[:_FEWEST_ROWS]))
-        head, misfit = _solved(x, y[: len(x)], columns, coarsest)
+        head, misfit = _solved(x, y, columns, coarsest)
         if misfit < least:
+            # A slight curve, as of capped logits, grows with the outputs of new rows.
+            is_inexact = coarsest == _FLOAT32 and misfit > _EXACT
+            if not (is_inexact and is_behind_link(x, y)):
+                found, least = {name: head}, misfit
+        elif coarsest < _BFLOAT16 and misfit < _BFLOAT16 / _FLOAT16:
+            coarse.append((name, x, y, columns))
+    # A TPU multiplies in bfloat16 and returns float32, whose bits do not show it.
+    for name, x, y, columns in [] if found else coarse:
+        head, misfit = _solved(x, y, columns, _BFLOAT16)
+        if misfit < least and not is_behind_link(x, y):
             found, least = {name: head}, misfit
     return found
+
+
+def behind_link(
+    layers: Mapping[str, np.ndarray], outputs: np.ndarray, centre: bool
+) -> str | None:
+    """The layer that a head reads which is not affine, if any. See `find`."""
+    candidates = _candidates(layers, outputs, centre)
+    return next((name for name, x, y, _ in candidates if is_behind_link(x, y)), None)
 
 
 def misfits(
@@ -155,11 +186,11 @@ def misfits(
     Args:
       head: From `find`.
       x: Rows of its layer.
-      outputs: As for `find`.
+      outputs: The head's `columns`, with NaN for those that are masked.
       centre: As for `find`, which need not have had it.
       least_size: Outputs are rounded at least as coarsely as a number of this size.
     """
-    x, y = (np.asarray(z, np.float64) for z in (x, outputs[:, head.columns]))
+    x, y = (np.asarray(z, np.float64) for z in (x, outputs))
     values, counts = np.unique(y[np.isfinite(y)], return_counts=True)
     if len(values) < 2:
         return np.full(len(y), np.nan)

@@ -21,6 +21,7 @@ class _Sample:
 
     def __init__(self, example: Activations, names: Sequence[str], size: int) -> None:
         self._names = names
+        self.columns = head.sampled_columns(example.logits.shape[1])
         self._priority = np.full(size, np.iinfo(np.uint32).max, np.uint32)
         self._rows = jax.tree.map(
             lambda x: np.zeros((size, x.shape[1]), np.float32), self._read(example)
@@ -28,7 +29,7 @@ class _Sample:
 
     def _read(self, rows: Activations) -> Activations:
         layers = {name: rows.layers[name] for name in self._names}
-        return Activations(layers, head.sampled_columns(np.asarray(rows.logits)))
+        return Activations(layers, np.asarray(rows.logits)[:, self.columns])
 
     def update(self, rows: Activations, priority: np.ndarray) -> None:
         size = len(self._priority)
@@ -87,11 +88,29 @@ class SampledStream(stream.Stream):
         """
         if self._samples is None or not self.given.classes or not self.given.widths:
             return {}
-        layers, logits = self._samples[0].merged(self)
+        found = head.find(*self._for_head(self._samples[0], forms))
+        columns, outputs = self._samples[0].columns, np.array([self.signature.classes])
+        return {
+            name: x._replace(columns=columns[x.columns], outputs=outputs)
+            for name, x in found.items()
+            if x.noise < _MOST_OF_ERROR * error
+        }
+
+    def behind_link(self, forms: np.ndarray) -> str | None:
+        """The layer that the outputs come from by a head which is not affine."""
+        if self._samples is None or not self.given.classes or not self.given.widths:
+            return None
+        layers, y, _, centre = self._for_head(self._samples[0], forms)
+        return head.behind_link(layers, y, centre)
+
+    def _for_head(
+        self, sample: _Sample, forms: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], np.ndarray, float, bool]:
+        """The arguments of `head.find`."""
+        layers, logits = sample.merged(self)
         probabilities, logs, _ = forms & (self.given.classes > 1)
         y = on_head_scale(self.output, logits, probabilities)
-        found = head.find(layers, y, head.roundoff(logits), probabilities or logs)
-        return {k: x for k, x in found.items() if x.noise < _MOST_OF_ERROR * error}
+        return layers, y, head.roundoff(logits), probabilities or logs
 
     def principal_axes(self) -> dict[str, axes.Axes]:
         """Those of each layer that has telling ones."""

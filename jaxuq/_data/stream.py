@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxuq._core import checks, positions, sharding
-from jaxuq._core.types import Activations, Array, InputError, PyTree
+from jaxuq._core.types import Activations, Array, InputError, PyTree, fingerprint_of
+from jaxuq._data import weights
 from jaxuq._data.audit import Audit
 from jaxuq._data.labels import Real, real_positions
 from jaxuq._data.source import Source
@@ -53,6 +54,7 @@ class Stream:
       devices: How many of this process's devices hold rows.
       distributed: Whether other processes hold rows too.
       known_rows: How many rows there are at most, where that is known in advance.
+      fingerprint: That of the model's weights, once a batch has carried one.
     """
 
     def __init__(
@@ -72,6 +74,16 @@ class Stream:
         self._labelled = labels is not None
         self.known_rows = len(self._real(*first)[1].flat) if one_batch else None
         self._rows: int | None = None
+        self.fingerprint: weights.Fingerprint | None = None
+
+    def _check_weights(self, activations: Activations, first_row: int) -> None:
+        found = fingerprint_of(activations)
+        if weights.differ(self.fingerprint, found):
+            raise InputError(
+                f"The model has changed: the batch at row {first_row} comes from other "
+                "weights than those before it. Compute all rows after training ends."
+            )
+        self.fingerprint = self.fingerprint or found
 
     def _real(
         self, activations: Activations, labels: Array | None, first_row: int = 0
@@ -95,6 +107,7 @@ class Stream:
                 )
             if (labels is not None) != self._labelled:
                 raise InputError("Only some batches have labels. Give all or none.")
+            self._check_weights(activations, inputs)
             activations, real = self._real(activations, labels, inputs)
             yield from self._checked(activations, real, seen)
             inputs, seen = inputs + len(activations.logits), seen + len(real.flat)

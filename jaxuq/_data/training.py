@@ -1,11 +1,13 @@
 """What a detector records of its training rows, to check later rows against."""
 
+import logging
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core import checks
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._data import copies
@@ -13,6 +15,7 @@ from jaxuq._data.audit import Audit
 from jaxuq._data.axes import Axes
 from jaxuq._data.head import Head
 from jaxuq._data.sampled import SampledStream
+from jaxuq._data.weights import Fingerprint
 
 
 @saved_as("detector.Training")
@@ -23,6 +26,24 @@ class Training(NamedTuple):
     forms: Array  # [3], the `outputs.forms` that they all had
     heads: dict[str, Head] | None = None  # Under its layer's name, if one was found
     axes: dict[str, Axes] | None = None
+    weights: Fingerprint | None = None  # If the rows came from `capture`
+
+
+def _say_unchecked(layer: str | None) -> None:
+    """Warns if the rows hold the head's input, which is usually enough. Else logs."""
+    consequence = (
+        "so a change of model may go unnoticed. Fit again after any training, or take "
+        "the rows from a direct call of jaxuq.capture's result, which has the weights."
+    )
+    if layer is None:
+        logging.getLogger("jaxuq").info(
+            "The rows show no output layer, %s", consequence
+        )
+    else:
+        checks.warn(
+            f"The outputs are no affine function of layer {layer!r}, as under a cosine "
+            f"head or capped logits, {consequence}"
+        )
 
 
 def recorded(stream: SampledStream, audit: Audit) -> Training:
@@ -31,6 +52,12 @@ def recorded(stream: SampledStream, audit: Audit) -> Training:
     forms = stream.merge_processes(np.logical_and, audit.forms)
     error = stream.merge_processes(np.minimum, audit.typical_error())
     heads, axes = stream.heads(forms, error), stream.principal_axes()
-    training = Training(sketch, forms, heads or None, axes or None)
+    is_known = stream.merge_processes(
+        np.logical_and, np.bool_(bool(stream.fingerprint))
+    )
+    if not (heads or is_known):
+        _say_unchecked(stream.behind_link(forms))
+    weights = stream.fingerprint if is_known else None
+    training = Training(sketch, forms, heads or None, axes or None, weights)
     with jax.enable_x64(False):
         return jax.tree.map(jnp.asarray, training)

@@ -111,6 +111,7 @@ def calibrate(
     are_probabilities, hashes = _check_rows(detector, rows, real.numbering)
     intervals.check_scale(rows, real.numbering)
     detector = dataclasses.replace(detector, _calibration=None)
+    identity.check_weights(detector, held_out)
     identity.check_described(detector, rows)
     if real.labels is not None:
         answers = output.answers_to(checks.as_float32(to_host(rows.logits)))

@@ -14,6 +14,7 @@ from jaxuq._detector.detector import Detector
 from jaxuq._migrations import (
     distances2,
     distances3,
+    heads,
     layers,
     monitors,
     records,
@@ -24,6 +25,7 @@ from jaxuq._migrations import (
 __all__ = [
     "distances2",
     "distances3",
+    "heads",
     "layers",
     "monitors",
     "records",
@@ -36,7 +38,8 @@ _STEP = 1e-12  # A `junk_scale` under which all junk gets the probabilities of a
 
 
 def upgraded(detector: Detector) -> Detector:
-    """A loaded detector, with the fields of its calibration that its format lacked."""
+    """A loaded detector, with the fields that its format lacked."""
+    detector = heads.upgraded(detector)
     if (calibration := detector._calibration) is None:
         return detector
     if calibration.junk_limit is not None and calibration.junk_scale is None:

@@ -57,8 +57,9 @@ def _columns(*layers: Layer) -> int:
 
 def _head_of_width(width: int, graph: Graph) -> head.Head:
     """Earlier releases read one product's input, where several now make the head."""
-    if not (weighted := head.find(graph).products):
-        return head.find(graph)
+    found = head.find(graph)
+    if not (weighted := found.products):
+        return found
     last = head.deepest(weighted)
     result = settled(graph, last)[0]
     if head.gives_logits(graph, last) or (result.width == 1 and width != 1):

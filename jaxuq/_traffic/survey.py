@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core import padding
+from jaxuq._core.checks import as_float32
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, InputError
 from jaxuq._data import copies
@@ -24,6 +25,7 @@ Traffic = Activations | Iterable[Activations] | Callable[[], Iterable[Activation
 _FEWEST_TRAFFIC, _FEWEST_HELD_OUT = 30, 100
 _MOST_TRAFFIC, _MOST_HELD_OUT = 8192, 4096  # In the pool
 _BLOCK = 4096
+_CHECKED_TOGETHER = 64  # Fewer rows may not show that their model has changed.
 _FAR = 10  # From the origin of the space, where familiar rows lie at about 1
 _BYTES_IN_MEMORY = 2**25  # Of the traffic's records. More go to a temporary file.
 
@@ -66,9 +68,12 @@ def _records(detector: Detector, rows: path.Rows, start: int) -> Iterator[np.nda
         yield records
 
 
-def _admitted(
-    detector: Detector, name: str, activations: Activations, first: bool = True
-) -> path.Rows:
+def _check_model(detector: Detector, name: str, activations: Activations) -> None:
+    if identity.model_changed(detector, activations):
+        raise InputError(f"In `{name}`: {identity.MODEL_CHANGED}")
+
+
+def _admitted(detector: Detector, name: str, activations: Activations) -> path.Rows:
     check_on_host("discover", activations)
     rows, shape = path.admit(detector, activations, lone_row=False)
     if len(shape) > 1:
@@ -76,8 +81,7 @@ def _admitted(
             f"`{name}` has positions {list(shape)}, and those of one input would pass "
             "for a cluster. Pool them, or give one random position of each input."
         )
-    if first and identity.model_changed(detector, activations):
-        raise InputError(f"In `{name}`: {identity.MODEL_CHANGED}")
+    _check_model(detector, name, activations)
     return rows
 
 
@@ -113,15 +117,34 @@ def _held_out(
     return records, keys[records["row"]]
 
 
+def _real(rows: path.Rows) -> Activations:
+    layers, logits, mask, *_ = jax.tree.map(to_host, rows)
+    real = np.ones(len(logits), bool) if mask is None else mask != 0
+    return jax.tree.map(as_float32, Activations(layers, logits)[real])
+
+
+def _check_together(detector: Detector, batches: list[Activations]) -> None:
+    if len(batches) > 1:
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+        _check_model(detector, "traffic", joined)
+
+
 def _written(detector: Detector, traffic: Traffic, file: IO[bytes]) -> int:
     """Writes the traffic's records. Gives how many of its rows are not padding."""
     count = length = 0
+    small: list[Activations] = []
     for batch in _batches(traffic):
-        rows = _admitted(detector, "traffic", batch, first=not length)
+        rows = _admitted(detector, "traffic", batch)
         file.writelines(x.tobytes() for x in _records(detector, rows, length))
         mask, size = rows.mask, len(rows.logits)
-        count += size if mask is None else int(np.count_nonzero(to_host(mask)))
-        length += size
+        real = size if mask is None else int(np.count_nonzero(to_host(mask)))
+        count, length = count + real, length + size
+        if 0 < real < _CHECKED_TOGETHER:
+            small.append(_real(rows))
+        if sum(len(x.logits) for x in small) >= _CHECKED_TOGETHER:
+            _check_together(detector, small)
+            small = []
+    _check_together(detector, small)
     return count
 
 

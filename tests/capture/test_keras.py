@@ -19,6 +19,9 @@ os.environ["KERAS_BACKEND"] = "jax"
 keras = importlib.import_module("keras")  # It reads its back end when imported.
 X = normal(5, 4)
 
+# That a layer drops its mask, as it does uncaptured too.
+KERAS_WARNS_OF_MASKS = pytest.mark.filterwarnings("ignore::UserWarning:keras")
+
 
 def seeded(model):
     model.set_weights([np.abs(normal(*w.shape)) / 2 for w in model.weights])
@@ -81,9 +84,7 @@ def test_channels_first():
     close(found, x.mean((2, 3)) @ kernel[0, 0] + bias)
 
 
-@pytest.mark.filterwarnings(
-    "ignore:Layer .rnn. .* mask"
-)  # Keras says so uncaptured too.
+@KERAS_WARNS_OF_MASKS
 def test_a_recurrent_model_with_keras_masks():
     words = keras.layers.Embedding(9, 4, mask_zero=True, name="words")
     layers = [
@@ -163,7 +164,7 @@ def test_augmentation_is_off_as_in_predict(name):
     close(jaxuq.capture(model)(x).logits, model.predict(x, verbose=0))
 
 
-@pytest.mark.filterwarnings("ignore:Layer .* mask")
+@KERAS_WARNS_OF_MASKS
 @pytest.mark.parametrize("way", ["backwards", "unrolled", "both ways"])
 def test_padding_changes_no_layer_that_runs_backwards(way):
     def layers(length):

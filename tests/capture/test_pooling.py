@@ -13,8 +13,6 @@ from networks import (
 import jaxuq
 from jaxuq._core.types import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:The mask has no real position in 1 of")
-
 
 class Same(nn.Module):
     def __call__(self, x):
@@ -44,6 +42,7 @@ def pooled(x, masks, pool="mean", layers="all"):
 
 
 REAL = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 0]], bool)
+BLANK = "no real position in 1 of 4 rows"
 POOLS = {
     "mean": lambda x: x.mean(0),
     "max": lambda x: x.max(0),
@@ -58,7 +57,9 @@ def test_padding_does_not_leak(pool):
     x = np.where(REAL[..., None], normal(4, 4, 3) - 5, np.nan)
     x[1, 2] = np.inf
     expected = [POOLS[pool](x[i, REAL[i]]) for i in range(3)]
-    close(pooled(x, REAL, pool)["all"], np.stack([*expected, np.zeros(3)]))
+    with pytest.warns(jaxuq.InputWarning, match=BLANK):
+        found = pooled(x, REAL, pool)["all"]
+    close(found, np.stack([*expected, np.zeros(3)]))
 
 
 @pytest.mark.parametrize("pool", POOLS)
@@ -78,12 +79,13 @@ def test_pooling_accumulates_in_float32(dtype):
 
 def test_a_mask_over_time_covers_the_other_axes():
     x = normal(4, 4, 5, 3)
-    close(pooled(x, REAL.astype(np.int32))["all"][1], x[1, :2].mean((0, 1)))
+    close(pooled(x[:3], REAL[:3].astype(np.int32))["all"][1], x[1, :2].mean((0, 1)))
 
 
 def test_each_length_needs_its_mask():
     x = normal(4, 4, 3)
-    layers = pooled(x, [REAL, REAL[:, ::2]], layers="*")
+    with pytest.warns(jaxuq.InputWarning, match=BLANK):
+        layers = pooled(x, [REAL, REAL[:, ::2]], layers="*")
     close(layers["all"][2], x[2, 1:3].mean(0))
     close(layers["strided"][2], x[2, 2])
     with pytest.raises(InputError, match=r"'strided'.*shape \(4, 2\)"):
@@ -107,7 +109,9 @@ def test_two_masks_of_one_shape_are_ambiguous():
 def test_the_public_pooling_ignores_padding(how):
     x = np.where(REAL[..., None], normal(4, 4, 3), np.nan).astype(">f4")
     expected = [POOLS[how](x[i, REAL[i]]) for i in range(3)]
-    close(jaxuq.pool(x, REAL, how=how), np.stack([*expected, np.zeros(3)]))
+    with pytest.warns(jaxuq.InputWarning, match=BLANK):
+        found = jaxuq.pool(x, REAL, how=how)
+    close(found, np.stack([*expected, np.zeros(3)]))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Other weights are noticed, and other inputs or precisions are not taken for them."""
 
 import dataclasses
+import warnings
 
 import chex
 import jax
@@ -13,6 +14,7 @@ from scipy import special
 import jaxuq
 from jaxuq import extend
 from jaxuq._detector.identity import model_changed
+from jaxuq._migrations import upgraded
 
 SIZES = 24, 48, 48, 6
 
@@ -193,3 +195,96 @@ def test_edited_outputs_are_no_other_model(edit):
     detector, new = jaxuq.fit(forward(weights, X), None, Any()), forward(weights, NEW)
     assert model_changed(detector, forward(initial(SIZES, 1), NEW))
     assert not model_changed(detector, jaxuq.Activations(new.layers, edit(new.logits)))
+
+
+def headed(head, x=X, seed=0, classes=6):
+    """Hand-built rows, whose outputs are `head(hidden, weights)`."""
+    hidden = forward(initial(SIZES, 0), x).layers["hidden1"]
+    matrix = np.random.default_rng(seed).normal(0, 0.3, (48, classes))
+    return jaxuq.Activations({"hidden0": hidden}, np.float32(head(hidden, matrix)))
+
+
+@pytest.mark.parametrize(
+    ("classes", "changed"),
+    [
+        (20, slice(1, None, 2)),
+        (20, [7]),
+        (128, slice(1, None, 2)),
+        (999, slice(900, None)),
+    ],
+)
+def test_new_weights_for_some_classes_are_noticed(classes, changed):
+    detector = jaxuq.fit(headed(np.matmul, classes=classes), method=Any())
+    rows = headed(np.matmul, NEW, classes=classes)
+    assert not model_changed(detector, rows)
+    rows.logits[:, changed] = headed(np.matmul, NEW, 1, classes).logits[:, changed]
+    assert model_changed(detector, rows)
+
+
+def test_a_head_of_an_earlier_release_keeps_its_columns():
+    detector = jaxuq.fit(headed(np.matmul, classes=20), method=Any())
+    [(name, head)] = detector._training.heads.items()
+    even = head._replace(
+        columns=jnp.arange(10),
+        weights=head.weights[:, ::2],
+        intercept=head.intercept[::2],
+        outputs=None,
+    )
+    training = detector._training._replace(heads={name: even})
+    detector = upgraded(upgraded(dataclasses.replace(detector, _training=training)))
+    assert not model_changed(detector, headed(np.matmul, NEW, classes=20))
+    assert model_changed(detector, headed(np.matmul, NEW, 1, 20))
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda x, w: rounded(x, jnp.bfloat16) @ rounded(w, jnp.bfloat16),
+        lambda x, w: rounded(rounded(x, jnp.bfloat16) @ w, jnp.bfloat16) + w[0],
+        lambda x, w: special.log_softmax(rounded(x @ w, jnp.bfloat16), 1),
+    ],
+    ids=["operands", "then a bias", "then log-softmax"],
+)
+def test_products_in_bfloat16_may_be_returned_as_float32(head):
+    detector = jaxuq.fit(headed(head), method=Any())
+    for name, x in CHANGES.items():
+        assert not model_changed(detector, headed(head, np.float32(x))), name
+    assert model_changed(detector, headed(head, NEW, 1))
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda x, w: 16 * x / np.linalg.norm(x, axis=1, keepdims=True) @ w,
+        lambda x, w: (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) @ w,
+        lambda x, w: 30 * np.tanh(x @ w / 90),
+        lambda x, w: 30 * np.tanh(x @ w / 30),
+        lambda x, w: 30 * np.tanh(x @ w / 3),
+    ],
+    ids=["cosine", "layer norm", "barely capped", "capped", "saturated"],
+)
+def test_the_fit_warns_of_a_head_that_it_cannot_check(head):
+    with pytest.warns(
+        jaxuq.InputWarning, match="no affine function of layer 'hidden0'"
+    ):
+        assert jaxuq.fit(headed(head), method=Any())._training.heads is None
+
+
+@pytest.mark.parametrize("noise", [0.1, 1, 100])
+def test_rows_that_show_no_head_are_only_logged(noise, caplog):
+    errors = np.random.default_rng(0).normal(0, noise, (len(X), 6))
+    with caplog.at_level("INFO", "jaxuq"), warnings.catch_warnings(action="error"):
+        jaxuq.fit(headed(lambda x, w: x @ w + errors), method=Any())
+    assert "a change of model may go unnoticed" in caplog.text
+
+
+@pytest.mark.parametrize("size", [1, 5, 100, 512])
+@pytest.mark.parametrize("name", ["seed", "further"])
+def test_traffic_is_refused_if_its_last_rows_are_of_another_model(weights, name, size):
+    detector = jaxuq.fit(forward(weights["first"], X))
+    held_out, x = forward(weights["first"], NEW), inputs(512, 2)[0]
+    own, other = forward(weights["first"], x), forward(weights[name], x)
+    mixed = jax.tree.map(lambda a, b: np.r_[a[:462], b[462:]], own, other)
+    batches = [mixed[k : k + size] for k in range(0, 512, size)]
+    with pytest.raises(jaxuq.InputError, match="In `traffic`: The model has changed"):
+        jaxuq.discover(detector, batches, held_out)
