@@ -9,7 +9,7 @@ import hashlib
 import math
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class Fingerprint(NamedTuple):
     values: Array  # [arrays, samples + projections]
 
 
-def is_weight(x: Array) -> bool:
+def is_weight(x: Any) -> bool:
     """Whether it holds floats or a quantised matrix, and no key or counter."""
     if jnp.issubdtype(x.dtype, jnp.integer):
         return x.dtype.itemsize == 1 and x.ndim > 1 and x.size > 0
@@ -59,11 +59,13 @@ def _flat(x: Array) -> np.ndarray:
             x = jax.device_get(x if is_on_cpu else jnp.copy(x))
     if x.size > _MOST_VALUES:
         step = math.ceil(x.size / _MOST_VALUES) | 1
-        x = np.moveaxis(x, int(np.argmax(x.shape)), 0)[::step]
+        x = np.moveaxis(np.asarray(x), int(np.argmax(x.shape)), 0)[::step]
     if np.iscomplexobj(x):
         x = np.stack([x.real, x.imag])
     with np.errstate(over="ignore"):
-        flat = np.ravel(x).astype(np.float32)
+        flat = np.ravel(x).astype(np.float32, copy=False)
+    if flat.min() >= -_LARGEST and flat.max() <= _LARGEST:
+        return flat
     return np.nan_to_num(flat.clip(-_LARGEST, _LARGEST), copy=False)
 
 
@@ -75,9 +77,11 @@ def _summary(x: Array) -> tuple[list[float], np.ndarray]:
     blocks = np.pad(flat, (0, -len(flat) % _BLOCK)).reshape(-1, _BLOCK)
     sums = _signs(b"rows", len(blocks)) @ blocks * _signs(b"columns", _BLOCK)
     projections = sums.sum(1) / math.sqrt(len(flat))
-    rms = math.sqrt(np.square(flat).mean(dtype=np.float64))
+    squares = np.einsum("ij,ij->i", blocks, blocks).sum(dtype=np.float64)
     samples = flat.take(places, mode="wrap")
-    return [x.size, rms, roundoff(flat)], np.concatenate([samples, projections])
+    unit = roundoff(np.concatenate([samples, flat[:_BLOCK]]))
+    scales = [x.size, math.sqrt(squares / len(flat)), unit]
+    return scales, np.concatenate([samples, projections])
 
 
 def fingerprint(arrays: Sequence[Array], role: int) -> Fingerprint:

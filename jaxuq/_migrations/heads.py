@@ -21,7 +21,7 @@ def upgraded(detector: Detector) -> Detector:
     outputs = detector.method.output.width(detector._signature.classes)
     columns = np.asarray(head.columns) * math.ceil(outputs / _COLUMNS)
     head = head._replace(
-        columns=jnp.asarray(columns), outputs=jnp.asarray(np.int32([outputs]))
+        columns=jnp.asarray(columns), outputs=jnp.asarray(np.array([outputs], np.int32))
     )
     return dataclasses.replace(
         detector, _training=training._replace(heads={name: head})

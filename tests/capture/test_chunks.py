@@ -20,7 +20,7 @@ def apply(w, x, scale=1.0):
 def detector():
     rows = jaxuq.capture(apply, W)(X[:300])
     fitted = jaxuq.fit(rows, rows.logits.argmax(1), jaxuq.Mahalanobis(layers=["a"]))
-    return jaxuq.calibrate(fitted, rows)
+    return jaxuq.calibrate(fitted, jaxuq.capture(apply, W)(X[300:600]))
 
 
 def test_sizes_up_to_5000_compile_few_programs(detector, caplog):

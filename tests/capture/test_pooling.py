@@ -144,7 +144,7 @@ def test_several_layers_are_not_pooled_as_one(kind):
 
 def test_channels_may_lie_on_any_axis_but_the_first():
     x = normal(4, 3, 4)
-    close(jaxuq.pool(x, REAL, channel_axis=1)[1], x[1, :, :2].mean(1))
+    close(jaxuq.pool(x[:3], REAL[:3], channel_axis=1)[1], x[1, :, :2].mean(1))
     for axis in (0, -3, 3, 1.0):
         with pytest.raises(InputError, match="`channel_axis` must be an axis"):
             jaxuq.pool(x, channel_axis=axis)

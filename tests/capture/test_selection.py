@@ -214,7 +214,8 @@ def test_a_guard_pools_only_what_its_detector_reads():
     forward = jaxuq.capture(model, init(model, x), pool=pool)
     rows = forward(x)
     method = jaxuq.NearestNeighbors(2, layers=["layers_0"])
-    detector = jaxuq.calibrate(jaxuq.fit(rows, rows.logits.argmax(1), method), rows)
+    detector = jaxuq.fit(rows, rows.logits.argmax(1), method)
+    detector = jaxuq.calibrate(detector, forward(x + 0.1))
     assert set(widths) == {5, 6}
     widths.clear()
     close(jaxuq.guard(forward, detector)(x).score, jaxuq.score(detector, rows))
@@ -226,5 +227,6 @@ def test_a_guard_that_reads_no_sequence_needs_no_mask():
     forward = jaxuq.capture(model, init(model, x), mask=lambda x: x[..., 0] > 0)
     rows = forward(x)
     method = jaxuq.NearestNeighbors(2, layers=["logits:input"])
-    detector = jaxuq.calibrate(jaxuq.fit(rows, rows.logits.argmax(1), method), rows)
+    detector = jaxuq.fit(rows, rows.logits.argmax(1), method)
+    detector = jaxuq.calibrate(detector, forward(x + 0.1))
     close(jaxuq.guard(forward, detector)(x).score, jaxuq.score(detector, rows))
