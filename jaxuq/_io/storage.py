@@ -22,7 +22,7 @@ from jaxuq._detector.drift import Monitor
 from jaxuq._io import method_json, trees
 from jaxuq._io.files import atomic, expanded
 from jaxuq._io.room import room_for
-from jaxuq._migrations import calibration4, monitors, records, version1
+from jaxuq._migrations import calibration4, heads, monitors, records, version1
 
 FORMAT_VERSION = 5
 _OWN_KEYS = "format", "format_version", "detector", "sha256"
@@ -139,7 +139,7 @@ def load(path: str | os.PathLike[str]) -> Detector | Any:
         structure = described.pop("structure")
         upgrade = functools.partial(records.upgraded, stored.version)
         read = functools.partial(_part, structure, tensors, upgrade)
-        detector = _detector(read, stored.version, **described)
+        detector = heads.upgraded(_detector(read, stored.version, **described))
         monitor = read("monitor", Monitor.__module__)
         return detector if monitor is None else monitors.upgraded(detector, *monitor)
 

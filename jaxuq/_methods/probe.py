@@ -12,9 +12,9 @@ from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data.reservoir import Sample
 from jaxuq._kinds import CLASSES, MARKED, Output
-from jaxuq._methods.protocol import Method
+from jaxuq._methods.protocol import Method, Scores, summed
 from jaxuq._methods.registry import register_method
-from jaxuq._methods.shared import settings
+from jaxuq._methods.shared import lengths, settings
 from jaxuq._numerics import logistic, matrices, pca, weighted
 
 _LOGITS = "logits"
@@ -35,10 +35,30 @@ class Reader(NamedTuple):
     share: Array  # [1], of the intercept
 
 
+@saved_as("probe.Extent")
+class Extent(NamedTuple):
+    """How long a layer's rows are, as they come and once standardised."""
+
+    mean: Array  # [width]
+    scale: Array  # [width]
+    own: lengths.Range
+    standardized: lengths.Range
+
+    def support(self, x: Array) -> jax.Array:
+        """0 within both ranges, and past either minus the distance in spreads."""
+        standard = (x - self.mean[None]) * self.scale[None]
+        beyond = (
+            lengths.beyond(self.own, x),
+            lengths.beyond(self.standardized, standard),
+        )
+        return -jnp.maximum(jnp.abs(beyond[0]), beyond[1])
+
+
 @saved_as("probe.Readers")
 class Readers(NamedTuple):
     used: dict[str, Reader]
     unused: dict[str, Array]  # [1], each layer's validation loss when read alone
+    extents: dict[str, Extent] | None = None  # Of the layers that are used
 
 
 class _Inputs(NamedTuple):
@@ -65,11 +85,21 @@ def _confidence(logits: Array, classes: bool) -> Array:
     return xp.stack(found, axis=1)
 
 
-def _standardized(name: str, x: np.ndarray, weights: np.ndarray) -> _Inputs:
-    """With unit variance in each unit, on the leading axes."""
+def _scale(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """What gives each unit a variance of 1, or 0 if it has none."""
     spread = weighted.std(x, weights)
     varies = (x.max(0) > x.min(0)) & (spread > 0)
-    scale = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+    return np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+
+
+def _extent(x: np.ndarray, weights: np.ndarray) -> Extent:
+    mean, scale = (np.float32(f(x, weights)) for f in (weighted.mean, _scale))
+    return Extent(mean, scale, lengths.fit(x), lengths.fit((x - mean) * scale))
+
+
+def _standardized(name: str, x: np.ndarray, weights: np.ndarray) -> _Inputs:
+    """With unit variance in each unit, on the leading axes."""
+    scale = _scale(x, weights)
     rows = (x - weighted.mean(x, weights)) * scale
     if x.shape[1] <= _AXES:
         return _Inputs(rows, {name: np.diag(scale)})
@@ -126,6 +156,9 @@ class Probe(Method):
 
     Layers are ranked by how well each does alone. Approximate leave-one-out
     cross-validation then picks the best 1, 2, 4, ... of them, and the ridge penalty.
+
+    Once calibrated, it rejects as junk a row whose length in one of those layers, as it
+    comes or standardised, is far from that of any training row.
 
     Attributes:
       labels: `"right"`, for one boolean a row, or `"classes"`, for true classes, which
@@ -212,18 +245,20 @@ class Probe(Method):
         return Readers(
             {name: reader(sources[name], x) for name, x in maps.items()},
             {k: np.full(1, alone[k][0].loss, "f4") for k in ranked if k not in maps},
+            {k: _extent(sources[k], weights) for k in ranked if k in maps},
         )
 
-    def evaluate(
-        self, state: Readers, activations: Activations
-    ) -> dict[str, jax.Array]:
+    def evaluate(self, state: Readers, activations: Activations) -> Scores:
         said = _confidence(jnp.asarray(activations.logits), self.labels == "classes")
         sources = {**activations.layers, _LOGITS: said}
         parts = {name: jnp.zeros(said.shape[0]) for name in state.unused}
         for name, (low, high, mean, slopes, share) in state.used.items():
             x = jnp.clip(sources[name], low[None], high[None]) - mean[None]
             parts[name] = matrices.dot(x, slopes) + share
-        return parts
+        if state.extents is None:
+            return summed(parts)
+        supports = [x.support(sources[k]) for k, x in state.extents.items()]
+        return summed(parts)._replace(support=jnp.stack(supports).min(0))
 
     def unused_layers(self, state: Readers) -> list[str]:
         return list(state.unused)

@@ -1,12 +1,15 @@
 """All that reads or scores a file of an earlier format.
 
-Importing the package registers the earlier states' names, by which `load` finds them.
+Importing the package registers the earlier states' names, by which `load` finds them,
+and the earlier names of layers, by which `capture` does.
 """
 
 from jaxuq._migrations import (
     calibration4,
     distances2,
     distances3,
+    heads,
+    layers,
     monitors,
     records,
     regression,
@@ -17,6 +20,8 @@ __all__ = [
     "calibration4",
     "distances2",
     "distances3",
+    "heads",
+    "layers",
     "monitors",
     "records",
     "regression",

@@ -201,7 +201,8 @@ def _rule(
         wrong = ~np.asarray(method.output.agrees(answers, held_out.labels[used]))
         labelled = held_out.labelled[used]
     cell = cells.of(np.asarray(chosen.predicted_class))
-    rejects_novel = method.needs_layers and method.scores_novelty
+    tells_junk = chosen.scores.support is not None
+    rejects_novel = tells_junk or (method.needs_layers and method.scores_novelty)
     return Rule(request, cells, cell, labelled, wrong, rejects_novel)
 
 

@@ -1,7 +1,5 @@
 """Step 1: checks the request and the held-out rows."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,7 +181,8 @@ def checked(
     keys, are_probabilities = _check_rows(detector, rows, real.numbering)
     if scale is not None:
         check_scale(_take(rows, places), labelled.numbering)
-    identity.check_described(dataclasses.replace(detector, _calibration=None), rows)
+    identity.check_weights(detector, activations)
+    identity.check_described(detector, rows)
     cells = _cells(detector, rows, groups, request.per_class)
     held_out = HeldOut(
         cells, inputs, keys, are_probabilities, np.zeros((len(keys), 1), bool)

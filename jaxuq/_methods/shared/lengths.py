@@ -38,8 +38,13 @@ def fit(rows: np.ndarray) -> Range:
     return Range(ends, np.array([spread], np.float32))
 
 
+def beyond(usual: Range, rows: Array) -> jax.Array:
+    """How many spreads above the range each row is. Below it, they are negative."""
+    logs = _log_lengths(rows)
+    return (logs - jnp.clip(logs, usual.ends[0], usual.ends[1])) / usual.spread
+
+
 def penalty(usual: Range, rows: Array) -> jax.Array:
     """0 within the range. Past it, the squared distance in spreads, levelled off."""
-    logs = _log_lengths(rows)
-    beyond = (logs - jnp.clip(logs, usual.ends[0], usual.ends[1])) / usual.spread
-    return _LARGEST_PENALTY * jnp.tanh(jnp.square(beyond) / _LARGEST_PENALTY)
+    squared = jnp.square(beyond(usual, rows))
+    return _LARGEST_PENALTY * jnp.tanh(squared / _LARGEST_PENALTY)
