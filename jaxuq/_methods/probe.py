@@ -58,7 +58,7 @@ class Extent(NamedTuple):
 class Readers(NamedTuple):
     used: dict[str, Reader]
     unused: dict[str, Array]  # [1], each layer's validation loss when read alone
-    extents: dict[str, Extent] | None = None  # Of the layers that are used
+    extents: dict[str, Extent] | None = None  # Of every layer
 
 
 class _Inputs(NamedTuple):
@@ -157,7 +157,7 @@ class Probe(Method):
     Layers are ranked by how well each does alone. Approximate leave-one-out
     cross-validation then picks the best 1, 2, 4, ... of them, and the ridge penalty.
 
-    Once calibrated, it rejects as junk a row whose length in one of those layers, as it
+    Once calibrated, it rejects as junk a row whose length in any layer, as it
     comes or standardised, is far from that of any training row.
 
     Attributes:
@@ -245,7 +245,7 @@ class Probe(Method):
         return Readers(
             {name: reader(sources[name], x) for name, x in maps.items()},
             {k: np.full(1, alone[k][0].loss, "f4") for k in ranked if k not in maps},
-            {k: _extent(sources[k], weights) for k in ranked if k in maps},
+            {k: _extent(sources[k], weights) for k in ranked},
         )
 
     def evaluate(self, state: Readers, activations: Activations) -> Scores:

@@ -92,7 +92,7 @@ def junk(kind):
 
 
 @functools.cache
-def tested(kind, rare):
+def new_rows(kind, rare):
     return draw(kind, rare, TESTED, 1)
 
 
@@ -217,7 +217,7 @@ def covered(kind, found, labels):
 @pytest.mark.parametrize("options", cases(x for x in EVERY if not refusal(x)))
 def test_it_holds(options, recwarn):
     kind, seed = options.kind, 10 + EVERY.index(options)
-    detector, test = calibrated(options, seed), tested(kind, options.rare)
+    detector, test = calibrated(options, seed), new_rows(kind, options.rare)
     new = draw(kind, options.rare, 512, 4, new=1).rows
     rows = jax.tree.map(lambda *x: np.concatenate(x), test.rows, junk(kind), new)
     groups = np.arange(TESTED + 1024) % 2 if options.groups else None

@@ -5,12 +5,15 @@ significantly more than its share of the rejected rows is *capped*: only a few o
 lowest rows stay eligible for rejection. Each cell rejects its `m` lowest eligible rows,
 where `m = ⌊(1 − keep)(n + 1)⌋` for the cell's `n`.
 
-`keep` holds. That rule ignores which row is the new one, and rejects `m` of `n + 1`
-exchangeable rows, so it rejects the new one with probability at most `1 − keep`. The
-new row is not known when calibrating, so each class gets the least and the greatest cap
-that any new row could give it. New rows are judged by the least, and held-out rows by
-the greatest. A row that is then rejected is eligible under the rule, and has fewer than
-`m` eligible rows below it, so the rule rejects it too.
+`keep` holds, in three steps.
+
+1. That rule ignores which row is the new one, and rejects `m` of `n + 1` exchangeable
+   rows. So it rejects the new one with probability at most `1 − keep`.
+2. The new row is not known when calibrating, so it is judged by the least cap that its
+   class can have, with it or without. If it is then rejected, the rule has it eligible.
+3. It also has fewer than `m` eligible rows below it, so the rule rejects it too. That
+   is plain if it is among the `m` lowest of all. If not, it changes no other class's
+   cap, and the threshold is the `m`-th lowest eligible held-out score.
 
 Junk belongs to no class, or a few corrupt rows could open a class to all of it.
 """
@@ -125,7 +128,7 @@ def _stands_out(
 def _caps(
     classes: Classes, below: np.ndarray, low: np.ndarray, rule: Rule
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest number of each class's rows that can be eligible.
+    """How many rows of each class are eligible: for a new row, and as they are.
 
     Args:
       classes: Of the held-out rows.
@@ -145,10 +148,11 @@ def _caps(
         capped = candidates & _stands_out(low, sizes, rate, _CAP_LEVEL)
         return np.where(capped, fair, rows + 1)
 
-    fewest, most = classes.sizes(below), classes.sizes(low)
-    if_low, if_high = caps(fewest + 1, sizes + 1), caps(most, sizes + 1)
-    if_other = caps(fewest, sizes)
-    return np.minimum(if_low, if_high), np.max([if_low, if_high, if_other], 0)
+    count = classes.sizes(low)
+    with_new = np.minimum(count + 1, classes.sizes(below) + rule.cells.size)
+    if_low, if_high = caps(with_new, sizes + 1), caps(count, sizes + 1)
+    held_out = caps(count, sizes)
+    return np.min([if_low, if_high, held_out], 0), held_out
 
 
 def _markers(scores: np.ndarray, rule: Rule) -> np.ndarray:
@@ -195,15 +199,15 @@ def fit(
     if rule.request.per_class or np.isinf(plain := _markers(raw, rule)).all():
         return identity, raw
     _warn_of_few_rows(classes, raw <= plain)
-    least, greatest = _caps(classes, raw < plain, raw <= plain, rule)
-    exempt = classes.ranks(raw) >= np.append(greatest, len(raw))[classes.of_rows]
+    least, caps = _caps(classes, raw < plain, raw <= plain, rule)
+    exempt = classes.ranks(raw) >= np.append(caps, len(raw))[classes.of_rows]
     ranked_last = np.where(exempt, raw.max(), raw)
     markers = _markers(ranked_last, rule) if exempt.any() else plain
     if np.sum(ranked_last >= markers) < (1 - _MOST_COST) * np.sum(raw >= plain):
         warn(
             f"max_error={rule.request.max_error} leaves no room for the errors of a "
             f"rare class, so most of its answers are rejected: "
-            f"{_named(classes, greatest < classes.sizes())}. Raise `max_error`, or "
+            f"{_named(classes, caps < classes.sizes())}. Raise `max_error`, or "
             "give `keep` in its place."
         )
         return identity, raw
@@ -215,6 +219,6 @@ def fit(
     end = above[span : span + 1] if span < len(above) else target + 1 + abs(target)
     starts = np.minimum(classes.nth(margins.less_margins(raw), least), target)
     lift = Lift(starts, target, end, limits)
-    own = lift._replace(starts=np.minimum(classes.nth(raw, greatest + 1), target))
+    own = lift._replace(starts=np.minimum(classes.nth(raw, caps + 1), target))
     raised = own.raised(raw, classes.of_rows.clip(max=classes.count - 1))
     return lift, np.where(exempt, raised, raw)
