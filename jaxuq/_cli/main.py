@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from absl import flags
 
+from jaxuq._cli.options import Flags
 from jaxuq._core.types import InputError
 from jaxuq._io.files import expanded
 
@@ -60,7 +61,7 @@ def _run(name: str, argv: Sequence[str]) -> None:
         raise InputError(f"There is no command {name!r}. Use {', '.join(COMMANDS)}.")
     folder = "jaxuq_studies.commands" if name in _STUDIES else "jaxuq._cli"
     command = importlib.import_module(f"{folder}.{name}")
-    values = flags.FlagValues()
+    values = Flags()
     command.define(values)
     if _HELP.intersection(argv):
         print(_help(name, command.ARGUMENTS, values))

@@ -135,3 +135,16 @@ def choices(name: str, text: str, known: Sequence[str]) -> tuple[str, ...]:
     if not chosen or not set(chosen) <= set(known):
         raise InputError(f"--{name} takes any of {','.join(known)}, not {text!r}.")
     return chosen
+
+
+class Flags(flags.FlagValues):
+    """What every command gets as its `values`.
+
+    It brings this file's parsers to the studies, which import no private name.
+    """
+
+    define_each = define
+    parse_items = staticmethod(items)
+    parse_numbers = staticmethod(numbers)
+    parse_percentiles = staticmethod(percentiles)
+    parse_choices = staticmethod(choices)

@@ -7,7 +7,8 @@ import pandas as pd
 from absl import flags
 
 from jaxuq_studies.active import figures, study
-from jaxuq_studies.commands import options, seeded, study_flags
+from jaxuq_studies.commands import seeded, study_flags
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.compare.problems import mnist
 from jaxuq_studies.data import sources
 from jaxuq_studies.data.datasets import digest
@@ -24,7 +25,7 @@ def define(values: flags.FlagValues) -> None:
         "dataset": ("mnist", study_flags.DATASET),
         "out": ("results/active", "The folder for the results."),
     }
-    options.define(values, flags.DEFINE_string, texts)
+    values.define_each(flags.DEFINE_string, texts)
     seeded.define(values)
     usual = study.Settings()
     counts = {
@@ -33,14 +34,14 @@ def define(values: flags.FlagValues) -> None:
         "steps": (usual.steps, "Training steps in each round."),
         "passes": (usual.passes, "MC-dropout passes."),
     }
-    options.define(values, flags.DEFINE_integer, counts, lower_bound=2)
+    values.define_each(flags.DEFINE_integer, counts, lower_bound=2)
     study_flags.define_development(values)
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say = options.progress()
-    methods = options.choices("methods", values.methods, list(study.STRATEGIES))
-    starts = options.choices("starts", values.starts, study.STARTS)
+    say = progress()
+    methods = values.parse_choices("methods", values.methods, list(study.STRATEGIES))
+    starts = values.parse_choices("starts", values.starts, study.STARTS)
     seeds = seeded.seeds(values)
     settings = study.Settings(values.pool, values.budget, values.steps, values.passes)
     results.check_writable(expanded(values.out))

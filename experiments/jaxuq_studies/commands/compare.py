@@ -9,7 +9,8 @@ import pandas as pd
 from absl import flags
 
 from jaxuq import InputError
-from jaxuq_studies.commands import options, study_flags
+from jaxuq_studies.commands import study_flags
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.compare import leads, resume, study
 from jaxuq_studies.compare.experiment import Experiment
 from jaxuq_studies.compare.problems import mnist, multi_label, own, pretrained, unusual
@@ -81,7 +82,7 @@ def define(values: flags.FlagValues) -> None:
         "methods": (",".join(detectors.NAMES), "The detectors to compare."),
         "out": ("results/compare", "The folder for the results."),
     }
-    options.define(values, flags.DEFINE_string, _BENCHMARK | _FILES | common)
+    values.define_each(flags.DEFINE_string, _BENCHMARK | _FILES | common)
     flags.DEFINE_list("layers", None, "Your arrays to use. By default, all.", values)
     text = "Read the layers that capture picks by default, in the first four problems."
     flags.DEFINE_bool("captured", False, text, values)
@@ -107,7 +108,7 @@ def _own(values: flags.FlagValues, out: Path) -> Experiment:
 def _chosen(values: flags.FlagValues) -> tuple[tuple[str, ...], list[str]]:
     """What `--problems` names, and the problems that this stands for."""
     known = [*_GROUPS["all"], *_GROUPS["multi_label"], *_GROUPS]
-    chosen = options.choices("problems", values.problems, known)
+    chosen = values.parse_choices("problems", values.problems, known)
     return chosen, [*dict.fromkeys(k for x in chosen for k in _GROUPS.get(x, [x]))]
 
 
@@ -117,7 +118,7 @@ def _multi_label(values: flags.FlagValues, out: Path) -> list[resume.Row]:
     names = [x for x in _chosen(values)[1] if x in multi_label.PROBLEMS]
     for name in names:  # Data are checked before any work.
         library.corpus(name)
-    say, found = options.progress(), list[resume.Row]()
+    say, found = progress(), list[resume.Row]()
     for name in names:
         found += library.rows(name)
         say(f"{name} done")
@@ -128,7 +129,7 @@ def _experiments(
     values: flags.FlagValues, out: Path, left_out: list[str]
 ) -> Iterator[tuple[Experiment, Dataset | None]]:
     """Data are checked before any work. Only what was not asked for is `left_out`."""
-    say = options.progress()
+    say = progress()
     chosen, names = _chosen(values)
     names = [x for x in names if x not in multi_label.PROBLEMS]
     if values["holdout"].present and not names & mnist.PROBLEMS.keys():
@@ -168,7 +169,7 @@ def _experiments(
         if name in fixed:
             cells += [(name, split) for split in fixed[name].splits]
         else:
-            sets = study_flags.held_out(values.holdout, load(data))
+            sets = study_flags.held_out(values, load(data))
             cells += [(name, label) for labels in sets for label in labels]
 
     def small(name: str, label: int) -> Trial:
@@ -190,9 +191,9 @@ def _experiments(
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say, out = options.progress(), expanded(values.out)
-    methods = options.choices("methods", values.methods, detectors.NAMES)
-    asked = options.choices("questions", values.questions, _QUESTIONS)
+    say, out = progress(), expanded(values.out)
+    methods = values.parse_choices("methods", values.methods, detectors.NAMES)
+    asked = values.parse_choices("questions", values.questions, _QUESTIONS)
     results.check_writable(out)
     found: dict[str, list[resume.Row]] = {"own": [], "compare": [], "benchmark": []}
     left_out: list[str] = []

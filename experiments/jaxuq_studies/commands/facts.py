@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from absl import flags
 
-from jaxuq_studies.commands import options, seeded
+from jaxuq_studies.commands import seeded
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.facts import figures, passes, questions, study
 from jaxuq_studies.files import expanded
 from jaxuq_studies.models import smollm
@@ -21,18 +22,18 @@ def define(values: flags.FlagValues) -> None:
         "model": (smollm.NAME, "A name on the hub, or a folder."),
         "out": ("results/facts", "The folder for the results and the model's passes."),
     }
-    options.define(values, flags.DEFINE_string, texts)
+    values.define_each(flags.DEFINE_string, texts)
     counts = {
         "fit": (2500, "Facts to fit on."),
         "test": (1500, "Facts to test on, about other subjects."),
         "sampled": (500, "Fitting facts that get ten samples, to weigh pairs by."),
     }
-    options.define(values, flags.DEFINE_integer, counts, lower_bound=10)
+    values.define_each(flags.DEFINE_integer, counts, lower_bound=10)
     flags.DEFINE_integer("seed", 0, "Of the split and samples.", 0, 2**31 - 1, values)
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say, out, seed = options.progress(), expanded(values.out), values.seed
+    say, out, seed = progress(), expanded(values.out), values.seed
     results.check_writable(out)
     given = values.facts is not None
     source = questions.read(expanded(values.facts)) if given else questions.geography()

@@ -5,7 +5,7 @@ from pathlib import Path
 from absl import flags
 
 from jaxuq_studies.active import figures as active_figures
-from jaxuq_studies.commands import options
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.facts import figures as facts_figures
 from jaxuq_studies.files import expanded
 from jaxuq_studies.holdout import figures as holdout_figures
@@ -33,6 +33,6 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     out, study = expanded(values.out), _STUDIES[values.study]
     results.check_writable(out)
     rows = study.read(paths[0])
-    with results.publish(out, options.progress()) as scratch:
+    with results.publish(out, progress()) as scratch:
         study.draw(rows, scratch)
     print(f"{study.text(rows)}\nWrote tables.md and figures in {out}")

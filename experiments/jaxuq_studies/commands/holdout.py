@@ -5,7 +5,8 @@ from pathlib import Path
 import pandas as pd
 from absl import flags
 
-from jaxuq_studies.commands import options, study_flags
+from jaxuq_studies.commands import study_flags
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.data import sources
 from jaxuq_studies.files import expanded
 from jaxuq_studies.holdout import study
@@ -26,11 +27,11 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say, out = options.progress(), expanded(values.out)
+    say, out = progress(), expanded(values.out)
     settings = study_flags.one_settings(values)
     results.check_writable(out)
     dataset = sources.load(values.dataset)
-    experiments = study_flags.held_out(values.holdout, dataset)
+    experiments = study_flags.held_out(values, dataset)
     study_flags.check_plans(dataset, [settings])
 
     found = []

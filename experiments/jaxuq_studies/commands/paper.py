@@ -6,7 +6,8 @@ import pandas as pd
 from absl import flags
 
 from jaxuq import InputError
-from jaxuq_studies.commands import options, study_flags
+from jaxuq_studies.commands import study_flags
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.data import sources
 from jaxuq_studies.files import expanded
 from jaxuq_studies.holdout import figures, scorers
@@ -30,7 +31,7 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say, out = options.progress(), expanded(values.out)
+    say, out = progress(), expanded(values.out)
     if values.shard >= values.shards:
         raise InputError(
             f"--shard counts from 0, so it must be below --shards={values.shards}."
@@ -38,7 +39,7 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     plans = study_flags.all_settings(values)
     results.check_writable(out)
     dataset = sources.load(values.dataset)
-    experiments = study_flags.held_out(values.holdout, dataset)
+    experiments = study_flags.held_out(values, dataset)
     study_flags.check_plans(dataset, plans)
 
     cells = [Cell(settings, labels) for settings in plans for labels in experiments]

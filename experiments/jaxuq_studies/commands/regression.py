@@ -8,7 +8,8 @@ import pandas as pd
 from absl import flags
 
 from jaxuq import InputError
-from jaxuq_studies.commands import options, seeded
+from jaxuq_studies.commands import seeded
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.data import compounds, tabular
 from jaxuq_studies.files import expanded
 from jaxuq_studies.regression import figures, materials, materials_figures, study
@@ -29,13 +30,13 @@ def define(values: flags.FlagValues) -> None:
         "regions": ("90,100:40,60", "Pairs of its percentiles, to hold out in turn."),
         "out": ("results/regression", "The folder for the results."),
     }
-    options.define(values, flags.DEFINE_string, texts)
+    values.define_each(flags.DEFINE_string, texts)
     lists = {
         "target": (None, "The columns to predict."),
         "ignore": (None, "Columns to leave out."),
         "categories": (None, "Columns whose numbers are only names."),
     }
-    options.define(values, flags.DEFINE_list, lists)
+    values.define_each(flags.DEFINE_list, lists)
     flags.DEFINE_enum("decimal", None, [".", ","], "The mark, if not a point.", values)
     seeded.define(values)
     usual = Settings()
@@ -47,11 +48,12 @@ def define(values: flags.FlagValues) -> None:
         ),
         "passes": (usual.passes, "MC-dropout passes."),
     }
-    options.define(values, flags.DEFINE_integer, counts, lower_bound=2)
+    values.define_each(flags.DEFINE_integer, counts, lower_bound=2)
 
 
-def _regions(text: str) -> list[Region]:
-    ends = options.numbers("regions", text)
+def _regions(values: flags.FlagValues) -> list[Region]:
+    text = values.regions
+    ends = values.parse_numbers("regions", text)
     regions = list(dict.fromkeys(map(Region, ends[::2], ends[1::2])))
     if len(ends) % 2 or not ends or not all(0 <= a < b <= 100 for a, b in regions):
         raise InputError(
@@ -61,7 +63,7 @@ def _regions(text: str) -> list[Region]:
 
 
 def _run_tables(values: flags.FlagValues, say: Callable[[str], None]) -> None:
-    regions, seeds = _regions(values.regions), seeded.seeds(values)
+    regions, seeds = _regions(values), seeded.seeds(values)
     settings = Settings(values.steps, values.members, values.passes)
     targets, ignore, categories = (
         [name.lower() for name in names or ()]
@@ -103,7 +105,7 @@ def _run_materials(values: flags.FlagValues, say: Callable[[str], None]) -> None
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say = options.progress()
+    say = progress()
     results.check_writable(expanded(values.out))
     if values.table not in _TASKS:
         _run_tables(values, say)

@@ -8,7 +8,8 @@ import pandas as pd
 from absl import flags
 
 from jaxuq import InputError
-from jaxuq_studies.commands import options, study_flags
+from jaxuq_studies.commands import study_flags
+from jaxuq_studies.commands.progress import progress
 from jaxuq_studies.data import sources
 from jaxuq_studies.files import expanded
 from jaxuq_studies.holdout.settings import record
@@ -40,7 +41,7 @@ def _table(rows: pd.DataFrame, keys: list[str], titles: dict[str, str]) -> str:
 
 
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say, out = options.progress(), expanded(values.out)
+    say, out = progress(), expanded(values.out)
     if values.transpose and values["angle"].present:
         raise InputError("Give --angle or --transpose, not both.")
     if not math.isfinite(values.angle):

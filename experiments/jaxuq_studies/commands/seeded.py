@@ -7,7 +7,6 @@ import pandas as pd
 from absl import flags
 
 from jaxuq import InputError
-from jaxuq_studies.commands import options
 from jaxuq_studies.files import expanded
 from jaxuq_studies.holdout.settings import versions
 from jaxuq_studies.models import hub
@@ -19,7 +18,7 @@ def define(values: flags.FlagValues) -> None:
 
 
 def seeds(values: flags.FlagValues) -> list[int]:
-    words = options.items(values.seeds)
+    words = values.parse_items(values.seeds)
     if not words or not all(word.isdecimal() and len(word) < 10 for word in words):
         raise InputError(
             f"--seeds takes whole numbers of up to nine digits, such as 0,1,2, not "

@@ -7,7 +7,6 @@ import psutil
 from absl import flags
 
 from jaxuq import InputError
-from jaxuq_studies.commands import options
 from jaxuq_studies.data.datasets import Dataset, check_holdout
 from jaxuq_studies.holdout import authors, detectors, scorers
 from jaxuq_studies.holdout.settings import Arch, Settings, published
@@ -26,8 +25,9 @@ def _arch(text: str) -> Arch:
     return Arch(int(match[1]), int(match[2]))
 
 
-def _dropouts(text: str) -> list[float]:
-    rates = options.numbers("dropout", text)
+def _dropouts(values: flags.FlagValues) -> list[float]:
+    text = values.dropout
+    rates = values.parse_numbers("dropout", text)
     if not rates or not all(0 <= rate < 1 for rate in rates):
         raise InputError(f"--dropout must be at least 0 and below 1, not {text!r}.")
     return list(dict.fromkeys(rates))
@@ -48,7 +48,7 @@ def define_study(
         ),
         "out": (out, "The folder for the results."),
     }
-    options.define(values, flags.DEFINE_string, texts)
+    values.define_each(flags.DEFINE_string, texts)
     flags.DEFINE_multi_string(
         "percentiles",
         None,
@@ -60,7 +60,7 @@ def define_study(
         "members": (Settings.members, "Networks in the ensemble."),
         "max_epochs": (Recipe.max_epochs, "Give up on a network after this many."),
     }
-    options.define(values, flags.DEFINE_integer, counts, lower_bound=1)
+    values.define_each(flags.DEFINE_integer, counts, lower_bound=1)
     flags.DEFINE_integer("seed", 0, "Decides all random draws.", 0, 2**31 - 1, values)
     flags.DEFINE_float(
         "target_accuracy", Recipe.target, "Training stops here.", flag_values=values
@@ -87,19 +87,21 @@ def all_settings(
         raise InputError(
             f"--target_accuracy must lie from 0 to 1, not {values.target_accuracy}."
         )
-    given = values.percentiles and options.percentiles(" ".join(values.percentiles))
+    given = values.percentiles and values.parse_percentiles(
+        " ".join(values.percentiles)
+    )
     parts = (
-        options.choices("authors", values.authors, authors.PARTS)
+        values.parse_choices("authors", values.authors, authors.PARTS)
         if values.authors
         else ()
     )
-    archs = dict.fromkeys(map(_arch, options.items(values.arch) or [values.arch]))
+    archs = dict.fromkeys(map(_arch, values.parse_items(values.arch) or [values.arch]))
     return [
         Settings(
             arch=arch,
             dropout=rate,
             percentiles=given or published(arch).percentiles,
-            methods=options.choices("methods", values.methods, scorers.NAMES),
+            methods=values.parse_choices("methods", values.methods, scorers.NAMES),
             passes=values.passes,
             members=values.members,
             seed=values.seed,
@@ -110,7 +112,7 @@ def all_settings(
         for rate in (
             published(arch).dropouts[dropouts]
             if values.dropout is None
-            else _dropouts(values.dropout)
+            else _dropouts(values)
         )
     ]
 
@@ -147,9 +149,10 @@ def check_plans(dataset: Dataset, plans: Sequence[Settings]) -> None:
             )
 
 
-def held_out(text: str, dataset: Dataset) -> list[tuple[int, ...]]:
+def held_out(values: flags.FlagValues, dataset: Dataset) -> list[tuple[int, ...]]:
     """The sets of labels to hold out, one set for each experiment."""
-    words = options.items(text)
+    text = values.holdout
+    words = values.parse_items(text)
     if words == ["each"]:
         sets: list[tuple[int, ...]] = [(label,) for label in dataset.classes]
     elif words and all(re.fullmatch(r"-?\d+", word) for word in words):
