@@ -1,6 +1,7 @@
 """The group that a user gives each row: its language, say, or its device."""
 
 import json
+import sys
 import zlib
 from typing import Any
 
@@ -8,16 +9,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.checks import warn
+from jaxuq._core.checks import row_name, warn
 from jaxuq._core.types import Array, InputError, native
 
 Groups = Any  # Integers or names, in an array or a list, or one for all rows.
 _MOST_NAMED = 20
 
 
+def _gaps(groups: Groups, values: np.ndarray) -> np.ndarray:
+    """Which `groups` are missing. `values` is what NumPy makes of them."""
+    masked = np.ma.getmask(groups)
+    if values.dtype.kind == "f":
+        return masked | np.isnan(values)
+    # NumPy spells out a NaN that it finds in a list of names.
+    spelt = values.dtype.kind in "SU" and not isinstance(groups, np.ndarray)
+    if values.dtype.kind not in "OT" and not spelt:
+        return np.broadcast_to(masked, values.shape)
+    absent = getattr(sys.modules.get("pandas"), "NA", None)
+    boxed = np.asarray(groups, object).flat
+    gaps = [x is None or x is absent or x is np.ma.masked or x != x for x in boxed]
+    return masked | np.array(gaps, bool).reshape(values.shape)
+
+
+def _complete(groups: Groups) -> np.ndarray:
+    """The groups in NumPy, if none is missing."""
+    values = np.asarray(groups if np.ma.isMaskedArray(groups) else native(groups))
+    if len(gaps := np.argwhere(np.atleast_1d(_gaps(groups, values)))):
+        raise InputError(
+            f"`groups` holds {values.dtype}, with a gap in {row_name(gaps, 0)}. None, "
+            "NaN, NA and masked values name no group. Give such rows a group of their "
+            "own, as .fillna(...) or .filled(...) does, or leave them out."
+        )
+    return values
+
+
 def ids(groups: Groups) -> Array:
     """As int32. A name's id is half its CRC-32, so `jit` needs no text."""
-    x = groups if isinstance(groups, jax.Array) else np.asarray(native(groups))
+    x = groups if isinstance(groups, jax.Array) else _complete(groups)
     x = np.array(x.tolist()) if x.dtype.kind in "OT" else x
     if x.dtype.kind in "SU":
         names, index = np.unique(x.astype(str), return_inverse=True)

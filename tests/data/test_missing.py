@@ -65,3 +65,39 @@ def test_a_masked_group_is_refused(groups):
     detector = jaxuq.fit(ROWS, LABELS, SOFTMAX)
     with pytest.raises(ValueError, match=r"masked values.*filled"):
         jaxuq.calibrate(detector, HELD_OUT, groups=np.ma.array(groups, mask=MISSING))
+
+
+def names_with(gap):
+    return [gap if row == 7 else "ab"[row % 2] for row in range(600)]
+
+
+NUMBERS = [None if row == 7 else row % 2 for row in range(600)]
+GAPPED = {
+    "None": names_with(None),
+    "NaN": names_with(np.nan),
+    "NA": names_with(pd.NA),
+    "objects": np.array(names_with(np.float32("nan")), object),
+    "str": pd.Series(names_with(None), dtype="str"),
+    "string": pd.array(names_with(None), dtype="string"),
+    "frame": pd.DataFrame({"language": names_with(None)}),
+    "categorical": pd.Categorical(names_with(None)),
+    "categorical numbers": pd.Series(pd.Categorical(NUMBERS)),
+    "nullable": pd.Series(NUMBERS, dtype="Int64"),
+    "booleans": pd.array(NUMBERS, dtype="boolean"),
+    "NumPy": np.array(names_with(np.nan), np.dtypes.StringDType(na_object=np.nan)),
+    "masked": np.ma.masked_equal(names_with("?"), "?"),
+}
+
+
+@pytest.fixture(scope="module")
+def grouped():
+    detector = jaxuq.fit(ROWS, LABELS, SOFTMAX)
+    groups = pd.Series(["nan", "None"] * 300)  # As names, these are sound.
+    return jaxuq.calibrate(detector, HELD_OUT, groups=groups)
+
+
+@pytest.mark.parametrize("form", GAPPED)
+def test_a_gap_in_the_groups_is_named(grouped, form):
+    for ask in (jaxuq.calibrate, jaxuq.accept):
+        with pytest.raises(jaxuq.InputError, match=r"gap in row 7\b.*fillna"):
+            ask(grouped, HELD_OUT, groups=GAPPED[form])
