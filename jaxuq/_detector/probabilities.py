@@ -15,6 +15,7 @@ from jaxuq._core import checks, outputs
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import logistic
+from jaxuq._numerics.newton import Prior
 
 _PROBITS = np.linspace(-3, 3, 25, dtype=np.float32)  # Saved files depend on these.
 _LARGEST_LOG_ODDS = 30
@@ -112,15 +113,8 @@ def fit(
     correct = correct[used]
     # The parts of an answer are not independent, so their product needs correcting.
     precision = _OWN_PRECISION if own and labels.ndim == 1 else _PRECISION
-
-    def loss(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        odds, shrinkage = x @ coefficients, precision * (coefficients - _PRIOR)
-        value = np.logaddexp(0, odds).sum() - odds[correct].sum()
-        gradient = (special.expit(odds) - correct) @ x
-        return value + shrinkage @ (coefficients - _PRIOR) / 2, gradient + shrinkage
-
-    found = optimize.minimize(loss, _PRIOR, jac=True)
-    return scaling._replace(coefficients=found.x.astype(np.float32))
+    found = logistic.binary(x, correct, np.ones(len(x)), Prior(_PRIOR, precision))
+    return scaling._replace(coefficients=found)
 
 
 def p_correct(

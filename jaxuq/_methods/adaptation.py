@@ -5,15 +5,7 @@ from typing import NamedTuple
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._methods.protocol import Method, Scores, with_raw
-from jaxuq._numerics.matrices import product
-
-
-def gaussian_kernel(points: Array, centres: Array, sharpness: Array) -> Array:
-    """`exp(−sharpness ‖point − centre‖²)`, `[points, centres]`, in NumPy or JAX."""
-    xp = points.__array_namespace__()
-    squares = xp.square(points).sum(1)[:, None] + xp.square(centres).sum(1)[None]
-    squared = xp.maximum(squares - 2 * product(points, centres.T), 0)
-    return xp.exp(-sharpness[None] * squared)
+from jaxuq._numerics import nystrom
 
 
 @saved_as("adaptation.Membership")
@@ -25,7 +17,7 @@ class Membership(NamedTuple):
     weights: Array  # [centres]
 
     def of(self, points: Array) -> Array:
-        kernel = gaussian_kernel(points, self.centres, self.sharpness)
+        kernel = nystrom.kernel(points, self.centres.T, self.sharpness[0])
         return (kernel * self.weights[None]).sum(1)
 
 

@@ -1,4 +1,4 @@
-"""Exact search for a row's k-th nearest neighbour."""
+"""Exact search for nearest neighbours, in JAX or on the host."""
 
 import functools
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import matrices
-from jaxuq._numerics.blockwise import map_blocks
+from jaxuq._numerics.blockwise import map_blocks, map_host_blocks
 
 _FOLDS = 16
 _BLOCK = 512
@@ -30,11 +30,14 @@ class Bank(NamedTuple):
     halves: Array  # [size], half of each squared length; very large for padding
 
 
+def _padded_size(count: int, k: int) -> int:
+    return _FOLDS * max(k, -(-count // _FOLDS))
+
+
 def bank(points: Array, k: int, size: int = 0) -> Bank:
     """`points`, at least `k` of them, ready to be searched. Padding fills `size`."""
     count, width = points.shape
-    columns = max(k, -(-max(count, size) // _FOLDS))
-    rows = np.zeros((_FOLDS * columns, width), np.float32)
+    rows = np.zeros((_padded_size(max(count, size), k), width), np.float32)
     rows[:count] = points
     mean = rows[:count].mean(0)
     rows[:count] -= mean
@@ -43,10 +46,30 @@ def bank(points: Array, k: int, size: int = 0) -> Bank:
     return Bank(mean, rows, halves)
 
 
-def _nearest(bank: Bank, k: int, queries: jax.Array) -> jax.Array:
+def masked_bank(points: jax.Array, usable: jax.Array, k: int) -> Bank:
+    """A bank of traced `points`, in which those that are not `usable` are padding."""
+    spare = 0, _padded_size(len(points), k) - len(points)
+    points = jnp.where(usable[:, None], points, 0)
+    mean = points.sum(0) / jnp.maximum(usable.sum(dtype=points.dtype), 1)
+    rows = jnp.pad(points - mean[None], (spare, (0, 0)))
+    halves = jnp.where(jnp.pad(usable, spare), jnp.square(rows).sum(1) / 2, _PADDING)
+    return Bank(mean, rows, halves)
+
+
+def is_row(bank: Bank) -> Array:
+    """Which of the bank's rows are not padding."""
+    return bank.halves < _PADDING
+
+
+def _top_on_host(similarity: np.ndarray, k: int) -> np.ndarray:
+    best = np.argpartition(similarity, -k, axis=1)[:, -k:]
+    order = np.argsort(-np.take_along_axis(similarity, best, 1), axis=1)
+    return np.take_along_axis(best, order, 1)
+
+
+def _top(similarity: jax.Array, k: int) -> jax.Array:
     """Sorting is slow, so only the `k` columns with the best maxima are searched."""
-    similarity = matrices.dot(queries, bank.rows.T) - bank.halves[None]
-    columns = len(bank.rows) // _FOLDS
+    columns = similarity.shape[1] // _FOLDS
     folds = jnp.split(similarity, _FOLDS, axis=1)
     _, best = jax.lax.top_k(functools.reduce(jnp.maximum, folds), k)
     candidates = jnp.hstack([best + fold * columns for fold in range(_FOLDS)])
@@ -56,10 +79,35 @@ def _nearest(bank: Bank, k: int, queries: jax.Array) -> jax.Array:
     return jnp.take_along_axis(candidates, ranked, 1)
 
 
+def _nearest(bank: Bank, k: int, queries: Array) -> Array:
+    """The indices for a block of centred `queries`. NumPy's arrays stay in NumPy."""
+    similarity = matrices.product(queries, bank.rows.T)
+    similarity -= bank.halves[None]
+    if isinstance(similarity, np.ndarray):
+        return _top_on_host(similarity, k)
+    return _top(similarity, k)
+
+
+def search(bank: Bank, k: int, queries: Array, block: int) -> jax.Array:
+    """The indices of each query's `k` nearest rows, for `block` queries at a time."""
+    centred = queries - bank.mean[None]
+    return map_blocks(functools.partial(_nearest, bank, k), centred, block)
+
+
+def nearest_rows(queries: np.ndarray, points: np.ndarray, k: int) -> np.ndarray:
+    """The indices of each query's `k` nearest `points`, nearest first.
+
+    It runs on the host, so that no size of its arrays compiles anything.
+    """
+    searched = bank(points, 1)  # Only `_top` needs `k` columns.
+    nearest = functools.partial(_nearest, searched, int(k))
+    return np.asarray(map_host_blocks(nearest, queries - searched.mean[None]))
+
+
 def nearest(bank: Bank, k: int, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The `k` nearest rows of a block of `queries`, and their squared distances."""
     bank, queries = jax.tree.map(jnp.asarray, bank), queries - bank.mean[None]
-    found = _nearest(bank, k, jax.lax.stop_gradient(queries))
+    found = jnp.asarray(_nearest(bank, k, jax.lax.stop_gradient(queries)))
     return found, jnp.square(queries[:, None] - bank.rows[found]).sum(2)
 
 
@@ -77,7 +125,7 @@ def _refined(
         found, doubtful = carry
         i = doubtful.argmax()
         exact = jnp.square(bank.rows - queries[i][None]).sum(1)
-        exact = jnp.where(bank.halves < _PADDING, exact, jnp.inf)
+        exact = jnp.where(is_row(bank), exact, jnp.inf)
         nearest = jax.lax.optimization_barrier(jax.lax.top_k(-exact, k)[1])
         return found.at[i].set(nearest[-1]), doubtful.at[i].set(False)
 

@@ -1,4 +1,4 @@
-"""Ridge logistic regression, with its penalty chosen by leave-one-out validation."""
+"""Logistic regression: binary, multinomial, and with a validated ridge penalty."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,10 @@ import numpy as np
 from scipy import linalg, special
 
 from jaxuq._core.types import Array
+from jaxuq._numerics import newton
+from jaxuq._numerics.newton import Derivatives, Prior
 
-_MOST_STEPS = 50
-_TOLERANCE = 1e-6  # Of the mean loss, as Newton's method foresees its fall.
+_DAMPING = 1e-5  # Keeps a Hessian that was summed in float32 positive definite.
 
 
 class Fit(NamedTuple):
@@ -37,6 +38,74 @@ def _loss(odds: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
     return float(weights @ np.logaddexp(0, np.where(y, -odds, odds)))
 
 
+def _curvature(odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    p = special.expit(odds)
+    return weights * p * (1 - p)
+
+
+def _binary_loss(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> newton.Loss:
+    def loss(coefficients: np.ndarray) -> tuple[float, Derivatives]:
+        odds = x @ coefficients
+
+        def derivatives() -> tuple[np.ndarray, np.ndarray]:
+            scaled = x * np.sqrt(_curvature(odds, weights))[:, None]
+            return (weights * (special.expit(odds) - y)) @ x, scaled.T @ scaled
+
+        return _loss(odds, y, weights), derivatives
+
+    return loss
+
+
+def binary(
+    x: np.ndarray, y: np.ndarray, weights: np.ndarray, prior: Prior
+) -> np.ndarray:
+    """The most probable coefficients, where the log-odds of `y` are `x @ coefficients`.
+
+    Args:
+      x: `[n, coefficients]`.
+      y: Zeros and ones, `[n]`.
+      weights: How many rows each counts as, `[n]`.
+      prior: What the coefficients lean towards.
+    """
+    loss = _binary_loss(np.asarray(x, np.float64), y, weights)
+    return newton.minimize(loss, prior).coefficients.astype(np.float32)
+
+
+def multinomial(
+    x: Array, labels: np.ndarray, weights: np.ndarray, prior: Prior
+) -> np.ndarray:
+    """The most probable coefficients, where a row's logits are `coefficients @ row`.
+
+    Args:
+      x: `[n, coefficients, classes]`.
+      labels: The true classes, `[n]`.
+      weights: How many rows each counts as, `[n]`.
+      prior: What the coefficients lean towards.
+    """
+    leads = np.array(x.swapaxes(0, 1), np.float32, order="C")
+    leads -= leads[:, np.arange(len(labels)), labels, None]
+
+    def loss(coefficients: np.ndarray) -> tuple[float, Derivatives]:
+        logits = np.tensordot(coefficients.astype(np.float32), leads, 1)
+        peaks = logits.max(1, keepdims=True)
+        odds = np.exp(np.maximum(logits - peaks, -40))  # Subnormal ones would be slow.
+        totals = odds.sum(1, keepdims=True)
+
+        def derivatives() -> tuple[np.ndarray, np.ndarray]:
+            probabilities = odds / totals
+            means = np.einsum("mnk,nk->mn", leads, probabilities)
+            spread = leads - means[..., None]
+            spread *= np.sqrt(weights[:, None] * probabilities, dtype=np.float32)
+            spread = spread.reshape(len(leads), -1)
+            hessian = (spread @ spread.T).astype(np.float64)
+            hessian += np.diag(_DAMPING * hessian.diagonal())
+            return means.astype(np.float64) @ weights, hessian
+
+        return weights @ (peaks + np.log(totals))[:, 0].astype(np.float64), derivatives
+
+    return newton.minimize(loss, prior).coefficients.astype(np.float32)
+
+
 def fit(
     x: np.ndarray,
     y: np.ndarray,
@@ -52,28 +121,13 @@ def fit(
     """
     x = np.column_stack([x, np.ones(len(x))])
     ridge = np.append(np.full(x.shape[1] - 1, penalty), 1e-9)  # The intercept is free.
-    w = np.append(start.slopes, start.intercept) if start else np.zeros(x.shape[1])
+    prior = Prior(np.zeros(len(ridge)), ridge)
+    guess = np.append(start.slopes, start.intercept) if start else None
+    found = newton.minimize(_binary_loss(x, y, weights), prior, guess, weights.sum())
 
-    def objective(w: np.ndarray) -> float:
-        return _loss(x @ w, y, weights) + ridge @ np.square(w) / 2
-
-    for _ in range(_MOST_STEPS):
-        p = special.expit(x @ w)
-        curvature = weights * p * (1 - p)
-        scaled = x * np.sqrt(curvature)[:, None]
-        factor = linalg.cholesky(scaled.T @ scaled + np.diag(ridge), lower=True)
-        gradient = (weights * (p - y)) @ x + ridge * w
-        step = linalg.cho_solve((factor, True), gradient)
-        if gradient @ step < _TOLERANCE * weights.sum():
-            w = w - step
-            break
-        before = objective(w)
-        while objective(w - step) > before:
-            step /= 2
-        w = w - step
-
-    odds = x @ w
-    leverage = np.square(linalg.solve_triangular(factor, x.T, lower=True)).sum(0)
+    w = found.coefficients
+    odds, curvature = x @ w, _curvature(x @ found.previous, weights)
+    leverage = np.square(linalg.solve_triangular(found.root, x.T, trans="T")).sum(0)
     influence = weights * (special.expit(odds) - y) * leverage
     left_out = odds + influence / np.maximum(1 - curvature * leverage, 1e-9)
     loss = _loss(left_out, y, weights) / weights.sum()

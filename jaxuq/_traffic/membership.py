@@ -1,20 +1,16 @@
 """Growing a ball into a cluster of any shape, by kernel ridge regression."""
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy import stats
 
-from jaxuq._methods.adaptation import Membership, gaussian_kernel
-from jaxuq._numerics import pca
-from jaxuq._traffic.scan import Pool, nearest_rows
-
-# Gives the regression of some targets, and each row's leave-one-out value.
-Smoother = Callable[[np.ndarray], tuple[Membership, np.ndarray]]
+from jaxuq._methods.adaptation import Membership
+from jaxuq._numerics import knn, nystrom, pca
+from jaxuq._traffic.scan import Pool
 
 EDGE = 0.125  # The membership at which a cluster stops growing.
 _SHARPNESS = 2  # Over the median squared distance between rows
-_RIDGE, _JITTER = 3.0, 1e-5
+_RIDGE = 3.0
+_JITTER = 1e-5  # For each centre
 _ROUNDS = 10
 _CONTROL_ROWS, _CONTROL_LEVEL = 200, 0.01
 
@@ -24,31 +20,17 @@ def _centres(pool: Pool, seeds: np.ndarray, count: int) -> np.ndarray:
     inside = pca.thinned(np.flatnonzero(seeds), count // 2)
     outside = np.flatnonzero(~seeds)
     k = min(count, len(outside))
-    ranked = nearest_rows(pool.points[inside], pool.points[outside], k).T.ravel()
+    ranked = knn.nearest_rows(pool.points[inside], pool.points[outside], k).T.ravel()
     _, first = np.unique(ranked, return_index=True)
     beside = outside[ranked[np.sort(first)[: count - len(inside)]]]
     return pool.points[np.concatenate([inside, beside])]
 
 
-def smoother(points: np.ndarray, centres: np.ndarray) -> Smoother:
-    """By Nyström's method (Williams and Seeger, 2001), factored once for all fits."""
+def basis(points: np.ndarray, centres: np.ndarray) -> nystrom.Basis:
+    """With a bandwidth that follows the typical distance between the `points`."""
     shuffled = np.random.default_rng(0).permutation(points)
     typical = np.median(np.square(np.diff(shuffled, axis=0)).sum(1))
-    sharpness = np.array([_SHARPNESS / typical], np.float32)
-    gram = np.asarray(gaussian_kernel(centres, centres, sharpness), np.float64)
-    values, vectors = np.linalg.eigh(gram)
-    basis = vectors / np.sqrt(np.maximum(values, 0) + _JITTER * len(gram))
-    features = np.asarray(gaussian_kernel(points, centres, sharpness)) @ basis
-    inverse = np.linalg.inv(features.T @ features + _RIDGE * np.eye(len(basis)))
-    leverage = np.einsum("nd,nd->n", features @ inverse, features)
-
-    def fit(targets: np.ndarray) -> tuple[Membership, np.ndarray]:
-        weights = inverse @ (targets @ features)
-        left_out = (features @ weights - leverage * targets) / (1 - leverage)
-        in_kernel = (basis @ weights).astype(np.float32)
-        return Membership(centres, sharpness, in_kernel), left_out
-
-    return fit
+    return nystrom.basis(centres, float(_SHARPNESS / typical), _JITTER * len(centres))
 
 
 def _local_odds(pool: Pool, seeds: np.ndarray) -> float:
@@ -56,7 +38,7 @@ def _local_odds(pool: Pool, seeds: np.ndarray) -> float:
     familiar = pool.take(pool.is_familiar())
     count = min(_CONTROL_ROWS, len(familiar.points))
     centroid = pool.points[seeds].mean(0)
-    control = nearest_rows(centroid[None], familiar.points, count)
+    control = knn.nearest_rows(centroid[None], familiar.points, count)
     held_out = np.sum(~familiar.is_traffic[control])
     if stats.binom.cdf(held_out, count, 1 / (1 + pool.odds())) > _CONTROL_LEVEL:
         return pool.odds()
@@ -70,11 +52,14 @@ def grown(pool: Pool, seeds: np.ndarray, centres: int) -> tuple[Membership, np.n
     as many as it stands for. So the regression estimates the share of new rows there
     (du Plessis, Niu and Sugiyama, 2014), and the cluster grows until they run out.
     """
-    fit = smoother(pool.points, _centres(pool, seeds, centres))
+    landmarks = _centres(pool, seeds, centres)
+    span = basis(pool.points, landmarks)
+    fit = nystrom.smoother(span, pool.points, _RIDGE)
     targets = np.where(pool.is_traffic, 1, -_local_odds(pool, seeds))
-    membership, values = fit(seeds)
+    weights, values = fit(seeds)
     inside, unfamiliar = seeds | (values >= 2 * EDGE), ~pool.is_familiar()
     for _ in range(_ROUNDS):
-        membership, values = fit(inside * targets)
+        weights, values = fit(inside * targets)
         inside = unfamiliar & (values >= EDGE)
-    return membership, values
+    sharpness = np.array([span.sharpness], np.float32)
+    return Membership(landmarks, sharpness, weights), values

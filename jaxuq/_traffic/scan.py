@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, special, stats
 
-from jaxuq._numerics.clustering import shifted_distances
+from jaxuq._numerics import knn
 
 _LEVELS = 0.5, 0.25, 0.1  # Balls are drawn among these least familiar shares.
 _CENTRES = 256  # At each level
@@ -20,7 +20,6 @@ _PRIOR_OFFSET = 4  # Added to a ball's rank
 _SMALLER_CONTROL = 2  # Steps of size below its ball
 _ENRICHMENTS = 2.0 ** np.arange(-4, 6.5, 0.5)  # Of the odds that a row is traffic
 _EM_STEPS = 50
-_BLOCK = 512
 _TINY = 1e-300
 
 
@@ -52,17 +51,6 @@ class Ball(NamedTuple):
     p_value: float
 
 
-def nearest_rows(queries: np.ndarray, points: np.ndarray, k: int) -> np.ndarray:
-    """The indices of each query's `k` nearest points, nearest first."""
-    found = []
-    for block in np.array_split(queries, -(-len(queries) // _BLOCK)):
-        distances = shifted_distances(block, points)
-        best = np.argpartition(distances, k - 1, axis=1)[:, :k]
-        order = np.take_along_axis(distances, best, 1).argsort(1)
-        found.append(np.take_along_axis(best, order, 1))
-    return np.concatenate(found)
-
-
 def _sizes(most: int) -> np.ndarray:
     steps = np.log(min(most, _LARGEST) / _SMALLEST) / np.log(_GROWTH)
     return (_SMALLEST * _GROWTH ** np.arange(int(steps) + 1)).astype(int)
@@ -71,7 +59,7 @@ def _sizes(most: int) -> np.ndarray:
 def _centres(points: np.ndarray, strangeness: np.ndarray) -> np.ndarray:
     """The strangest rows that are not beside a stranger one, so that they spread."""
     k = min(-(-2 * len(points) // _CENTRES), len(points))
-    beside = nearest_rows(points, points, k)
+    beside = knn.nearest_rows(points, points, k)
     covered, centres = np.zeros(len(points), bool), []
     for row in np.argsort(-strangeness):
         if not covered[row]:
@@ -115,7 +103,7 @@ def _beyond_the_mix(
     """
     familiar = pool.take(pool.is_familiar())
     control_sizes = np.minimum(sizes, len(familiar.points))
-    controls = nearest_rows(centres, familiar.points, control_sizes[-1])
+    controls = knn.nearest_rows(centres, familiar.points, control_sizes[-1])
     held_out = (~familiar.is_traffic[controls]).cumsum(1)[:, control_sizes - 1]
     rates = 1 / (1 + pool.odds() * _ENRICHMENTS)
     pairs = zip(held_out.T, control_sizes, strict=True)
@@ -132,7 +120,7 @@ def _best_at_level(
     """The best ball among `rows`, and the best score under each column of `marks`."""
     points, sizes = pool.points[rows], _sizes(len(rows) // 2)
     centres = _centres(points, strangeness)
-    members = nearest_rows(points[centres], points, sizes[-1])
+    members = knn.nearest_rows(points[centres], points, sizes[-1])
     # The balls that look most like a new class get most of the false-alarm rate.
     promise = (strangeness - strangeness.mean())[members].cumsum(1)[:, sizes - 1]
     ranks = stats.rankdata(-promise / np.sqrt(sizes)).reshape(promise.shape)
@@ -160,7 +148,7 @@ def best_ball(pool: Pool, shuffles: int, random: np.random.Generator) -> Ball:
     if not levels or pool.is_traffic.all() or not pool.is_traffic.any():
         return Ball(np.zeros(0, int), 1.0)
     # A new class is unfamiliar throughout, and an odd row has familiar neighbours.
-    around = nearest_rows(pool.points[levels[0]], pool.points, _SMOOTHING)
+    around = knn.nearest_rows(pool.points[levels[0]], pool.points, _SMOOTHING)
     strangeness = np.zeros(len(familiarity))
     strangeness[levels[0]] = -special.ndtri(familiarity)[around].mean(1)
 

@@ -11,8 +11,7 @@ from jaxuq._core.types import Activations, InputError
 from jaxuq._detector import path
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.scoring import embedded
-from jaxuq._numerics.blockwise import map_blocks
-from jaxuq._numerics.matrices import dot
+from jaxuq._numerics import knn
 
 Embedded = tuple[jax.Array, jax.Array]  # Points, and which are valid
 
@@ -20,19 +19,18 @@ _MOST_DISTANCES = 2**24  # At one time
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _search(k: int, reference: Embedded, rows: Embedded) -> tuple[jax.Array, jax.Array]:
+def _neighbours(
+    k: int, reference: Embedded, rows: Embedded
+) -> tuple[jax.Array, jax.Array]:
+    """Indices and distances, with -1 and infinity where either row is not valid."""
     (points, usable), (queries, valid) = reference, rows
-    halves = jnp.where(usable, jnp.square(points).sum(1) / 2, jnp.inf)
-
-    def best(block: jax.Array) -> jax.Array:
-        return jax.lax.top_k(dot(block, points.T) - halves[None], k)[1]
-
-    found = map_blocks(best, queries, max(_MOST_DISTANCES // len(points), 1))
+    bank = knn.masked_bank(points, usable, k)
+    found = knn.search(bank, k, queries, max(_MOST_DISTANCES // len(bank.rows), 1))
     # Inner products cancel for rows that are near, and differences do not.
     distances = jnp.linalg.norm(queries[:, None] - points[found], axis=2)
-    real = valid[:, None] & usable[found]
+    real = valid[:, None] & knn.is_row(bank)[found]
     distances, found = jnp.where(real, distances, jnp.inf), jnp.where(real, found, -1)
-    distances, found = jax.lax.sort_key_val(distances, found)
+    distances, found = jax.lax.sort((distances, found), num_keys=2)
     return found, distances
 
 
@@ -66,6 +64,6 @@ def nearest(
     points = path.answer(embedded, detector, searched)
     if not len(queries.logits):
         return jnp.zeros((*shape, k), jnp.int32), jnp.zeros((*shape, k), jnp.float32)
-    search = functools.partial(_search, int(k), points)
+    search = functools.partial(_neighbours, int(k), points)
     found = padding.in_chunks(search, path.answer(embedded, detector, queries))
     return padding.rearrange(lambda x: positions.unflattened(x, shape), found)

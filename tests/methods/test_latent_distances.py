@@ -16,7 +16,7 @@ from jaxuq._methods.distances import (
     support,
 )
 from jaxuq._methods.shared import normalized_pca
-from jaxuq._numerics import local_pca, pca
+from jaxuq._numerics import local_pca, logistic, newton, pca
 
 TRAIN, LABELS = blobs(4200)
 TEST, TEST_LABELS = blobs(2048, seed=1)
@@ -239,9 +239,8 @@ def test_the_stack_has_the_most_probable_coefficients(seed):
         )
 
     expected = optimize.minimize(loss, prior, bounds=[(0, None)] * 4, tol=1e-13).x
-    found = stacking.map_estimate(
-        measures.swapaxes(0, 1), labels, weights, prior, precisions
-    )
+    leaning = newton.Prior(prior, precisions, nonnegative=True)
+    found = logistic.multinomial(measures.swapaxes(0, 1), labels, weights, leaning)
     np.testing.assert_allclose(found, expected, 1e-3, 1e-3)
     assert found[3] == 0
 

@@ -10,7 +10,7 @@ from support import DATA
 
 import jaxuq
 from jaxuq import Activations, InputError
-from jaxuq._methods.adaptation import gaussian_kernel
+from jaxuq._numerics import nystrom
 from jaxuq._traffic import membership, scan
 
 HELD_OUT = familiar(2000, 1)[0]
@@ -154,10 +154,11 @@ def test_leave_one_out_values_are_those_of_exact_kernel_ridge_regression():
     random = np.random.default_rng(0)
     points = random.normal(size=(60, 5)).astype(np.float32)
     members = points[:, 0] > 1
-    found, left_out = membership.smoother(points, points)(members)
+    found = membership.basis(points, points)
+    _, left_out = nystrom.smoother(found, points, 3)(members)
     kernel = np.exp(-found.sharpness * spatial.distance.cdist(points, points) ** 2)
     np.testing.assert_allclose(
-        gaussian_kernel(points, points, found.sharpness), kernel, atol=1e-5
+        nystrom.kernel(points, points.T, found.sharpness), kernel, atol=1e-5
     )
     for row in range(5):
         rest = np.arange(60) != row

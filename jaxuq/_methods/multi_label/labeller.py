@@ -12,11 +12,11 @@ from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array
 from jaxuq._data.reservoir import Sample
 from jaxuq._kinds.multi_label import WIDEST_LOGIT
-from jaxuq._methods.distances import stacking
 from jaxuq._methods.distances.geometry import Space
-from jaxuq._methods.multi_label import nystrom
-from jaxuq._methods.multi_label.nystrom import Regressor
+from jaxuq._numerics import logistic, nystrom
 from jaxuq._numerics.blockwise import map_host_blocks
+from jaxuq._numerics.newton import Prior
+from jaxuq._numerics.nystrom import Regressor
 
 _SPREAD = 0.5  # The mean squared length of a row, in units of the kernel's bandwidth.
 _SOFTNESS, _FLOOR = 0.05, 0.01  # With which an estimate is kept between 0 and 1.
@@ -83,13 +83,9 @@ def _logistic(
     x = np.asarray(inputs)[where]
     x = np.hstack([x, np.tile([1, -1], (len(x), 1))])  # The bias has either sign.
     centre = np.append(prior[:-1], np.maximum([prior[-1], -prior[-1]], 0))
-    found = stacking.map_estimate(
-        np.stack([0 * x, x], 2),
-        np.asarray(labels, int)[where],
-        np.concatenate(counts),
-        centre,
-        np.full(len(centre), precision),
-    )
+    leaning = Prior(centre, np.full(len(centre), precision), nonnegative=True)
+    outcomes = np.asarray(labels)[where]
+    found = logistic.binary(x, outcomes, np.concatenate(counts), leaning)
     return np.append(found[:-2], found[-2] - found[-1])
 
 
