@@ -14,12 +14,13 @@ from jaxuq._core.types import InputError
 from jaxuq._data.labels import real_positions
 from jaxuq._data.source import Batch
 from jaxuq._detector.calibration import calibrate
-from jaxuq._detector.fitting import fit_batches, method_for
+from jaxuq._detector.fitting import fit_batches
 from jaxuq._detector.splitting import fit_and_calibrate
 from jaxuq._io import saved
 from jaxuq._io.files import expanded
 from jaxuq._io.storage import save
 from jaxuq._methods import METHODS, Combined, Method
+from jaxuq._methods.defaults import method_for
 from jaxuq._methods.registry import name_of
 
 ARGUMENTS = "TRAIN..."

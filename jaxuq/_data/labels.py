@@ -21,7 +21,7 @@ class Real(NamedTuple):
     given_labels: np.ndarray | None  # In the form and precision that they came in
 
 
-def _with_missing(labels: Any) -> tuple[np.ndarray, np.ndarray]:
+def with_missing(labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """The labels on the host, and which are masked or pandas' `NA`. Those become 0."""
     if isinstance(labels, np.ma.MaskedArray):
         return to_host(labels.filled(0)), np.ma.getmaskarray(labels)
@@ -45,7 +45,7 @@ def real_positions(
     """Finds the real positions of logits `[*shape, columns]`, on the host."""
     keep = (np.ones(shape, bool) if mask is None else to_host(mask) != 0).ravel()
     if labels is not None:
-        labels, missing = _with_missing(labels)
+        labels, missing = with_missing(labels)
         if labels.shape[: len(shape)] != shape:
             if len(shape) == 1:
                 output.labels(labels, shape[0], columns)  # Says which shapes it takes.

@@ -4,29 +4,18 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 import jax
-import numpy as np
 
 from jaxuq._core import checks
-from jaxuq._core.sharding import check_on_host, to_host
+from jaxuq._core.sharding import check_on_host
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data.audit import Audit
-from jaxuq._data.labels import real_positions
 from jaxuq._data.sampled import SampledStream
 from jaxuq._data.source import Batches, Source
 from jaxuq._data.training import recorded
 from jaxuq._detector.detector import Detector
-from jaxuq._kinds.classes import CLASSES, NotOneHotError
-from jaxuq._kinds.multi_label import are_sigmoids
-from jaxuq._methods import (
-    LatentDistances,
-    LatentMultiLabel,
-    LatentNeighbors,
-    Method,
-    Probe,
-)
+from jaxuq._methods import Method
+from jaxuq._methods.defaults import method_for_batches
 from jaxuq._methods.protocol import fit_state
-
-_MOST_CLASSES = 8192  # More are a vocabulary, most of which has no rows to model.
 
 
 def fit(
@@ -45,9 +34,9 @@ def fit(
         for `Probe`, whether each answer is right.
       method: The settings, such as `LatentGaussian(alpha=3, beta=50)`. The default is
         now `LatentDistances(rare_classes="warn")`, or with no labels
-        `LatentNeighbors()`. If any row has several labels or none, it is
-        `LatentMultiLabel()`. A later release may improve on them: name a method to keep
-        it.
+        `LatentNeighbors()`. If 5% of the rows have several labels or none, or fewer
+        that the model answers rightly, it is `LatentMultiLabel()`. A later release may
+        improve on them: name a method to keep it.
 
     Raises:
       ValueError: For rows that are not finite, labels out of range, too few rows, or a
@@ -67,7 +56,8 @@ def fit_batches(
       batches: Pairs `(activations, labels)` of any sizes, or activations alone.
         `LatentGaussian` and `Combined` read them more than once, and so need a list, a
         data loader, or a function that returns a fresh iterator.
-      method: As for `fit`.
+      method: As for `fit`. The default is chosen from the whole of a list, and from
+        the first 1,024 rows of anything else.
     """
     check_on_host("fit_batches")
     _check_method(method)
@@ -79,56 +69,7 @@ def fit_batches(
             f"this {type(batches).__name__} can be read only once. Pass a list, or a "
             "function that makes it afresh: fit_batches(lambda: my_batches())."
         )
-    source = Source(batches if callable(batches) else lambda: batches)
-    try:
-        return _fit(source, method)
-    except NotOneHotError:  # The first batch was one-hot by chance.
-        if method or not source.restart():
-            raise
-    return _fit(source, _for_multi_hot(source.peek()[0]))
-
-
-def method_for(activations: Activations, labels: Array | None) -> Method:
-    """What `fit` picks for these rows."""
-    if isinstance(labels, Method):
-        raise InputError("A method stands in the place of the labels. Pass method=.")
-    columns = checks.signature_of(activations).classes
-    if (
-        labels is not None
-        and columns > 1
-        and _shape(labels) == activations.logits.shape
-    ):
-        try:
-            shape = activations.logits.shape[:-1]
-            real_positions(shape, columns, activations.mask, labels, CLASSES)
-        except NotOneHotError:
-            return _for_multi_hot(activations)
-    return default_method(labels is not None, columns)
-
-
-def _shape(labels: Array) -> tuple[int, ...]:
-    try:
-        return np.shape(labels)
-    except ValueError as error:
-        raise InputError(
-            "The rows have different numbers of labels. Give zeros and ones in the "
-            "shape of the logits, as sklearn's MultiLabelBinarizer makes them."
-        ) from error
-
-
-def _for_multi_hot(activations: Activations) -> Method:
-    outputs, mask = to_host(activations.logits), activations.mask
-    real = outputs if mask is None else outputs[to_host(mask) != 0]
-    return LatentMultiLabel(sigmoid=are_sigmoids(real))
-
-
-def default_method(labelled: bool, classes: int) -> Method:
-    """What `fit` picks for this many columns of logits, and one label a row or none."""
-    if not labelled:
-        return LatentNeighbors()
-    if classes > _MOST_CLASSES:
-        return Probe(labels="classes")
-    return LatentDistances(rare_classes="warn")
+    return _fit(Source(batches if callable(batches) else lambda: batches), method)
 
 
 def _check_method(method: Method | None) -> None:
@@ -153,8 +94,8 @@ def _check_method(method: Method | None) -> None:
 
 
 def _fit(batches: Source, method: Method | None, one_batch: bool = False) -> Detector:
+    method = method or method_for_batches(batches.preview())
     activations, labels = batches.peek()
-    method = method or method_for(activations, labels)
     labelled = labels is not None
     columns = checks.signature_of(activations, method.output.any_rank).classes
     del activations, labels  # They would be held for the whole fit.

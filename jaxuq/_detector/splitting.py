@@ -13,8 +13,9 @@ from jaxuq._core.types import Activations, Array, FewRowsWarning
 from jaxuq._data import copies
 from jaxuq._detector.calibration import calibrate, check_goal
 from jaxuq._detector.detector import Detector
-from jaxuq._detector.fitting import fit, method_for
+from jaxuq._detector.fitting import fit
 from jaxuq._methods import Method
+from jaxuq._methods.defaults import method_for
 
 _COMMON = 5  # An input is common if it has so many times the usual number of copies.
 

@@ -18,10 +18,6 @@ from jaxuq._kinds.output import NO_INTERVALS, Output, Request, Table, no_predict
 from jaxuq._numerics.conformal import LOWEST
 
 
-class NotOneHotError(InputError):
-    """Labels have a column for each class, and a row has several of them or none."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Classes(Output):
     """A classifier's logits: one for each class, or the log-odds of class 1 of two."""
@@ -98,12 +94,6 @@ class Classes(Output):
 CLASSES = Classes()
 
 
-def _are_multi_hot(labels: np.ndarray) -> bool:
-    """Whether none is soft, and some row surely has several classes or none."""
-    hard = np.isin(labels, [0, 1, checks.IGNORED]) | np.isnan(labels)
-    return bool(hard.all() and np.any(((labels == 1).sum(1) > 1) | ~labels.any(1)))
-
-
 def _indices(
     labels: np.ndarray, rows: int, columns: int, first_row: checks.Numbering
 ) -> np.ndarray:
@@ -122,8 +112,9 @@ def _indices(
         one_hot = ((labels == 1).sum(1) == 1) & ((labels != 0).sum(1) == 1)
         if not one_hot.all():
             where = checks.row_name(first_row, one_hot.argmin())
-            raise (NotOneHotError if _are_multi_hot(labels) else InputError)(
-                f"The label in {where} is not one-hot. For a multi-label model, give "
+            raise InputError(
+                f"The label in {where} is not one-hot. If the row has no one class, "
+                "fill it with -100 to ignore it. For a multi-label model, give "
                 "zeros and ones, and fit with method=jaxuq.LatentMultiLabel(). For "
                 f"soft labels, pass labels.argmax(-1). {checks.FOR_REGRESSORS}"
             )

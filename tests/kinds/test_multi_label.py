@@ -6,9 +6,9 @@ from scipy import special
 
 import jaxuq
 from jaxuq._data.labels import real_positions
-from jaxuq._detector.fitting import method_for
 from jaxuq._kinds.multi_label import MULTI_LABEL, MultiLabel
 from jaxuq._kinds.synthetic import blobs, tags
+from jaxuq._methods.defaults import method_for
 
 ROWS, LABELS = tags(600)
 SIGMOIDS = jaxuq.Activations(ROWS.layers, special.expit(ROWS.logits))
@@ -68,9 +68,49 @@ def test_labels_that_could_be_one_hot_are_read_so():
     labels[0] = 0
     padded = jaxuq.Activations(rows.layers, rows.logits, ~first)
     assert isinstance(method_for(padded, labels), jaxuq.LatentDistances)
-    assert method_for(rows, labels) == DEFAULT
+    assert isinstance(method_for(rows, labels), jaxuq.LatentDistances)
     with pytest.warns(UserWarning, match="one class for each row, give class indices"):
         MULTI_LABEL.check_agreement(labels, rows.logits > 0)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+@pytest.mark.parametrize(("faulty", "value"), [(1, 0), (5, 1), (60, 0), (60, 1)])
+@pytest.mark.parametrize(
+    "form", [np.asarray, lambda x: x - 30, lambda x: special.softmax(x, 1)]
+)
+def test_a_few_rows_that_are_not_one_hot_are_named(classes, faulty, value, form):
+    rows, indices = blobs(2000, classes=classes)
+    rows = jaxuq.Activations(rows.layers, form(rows.logits))
+    labels, chosen = np.eye(classes)[indices], 1200 + np.arange(faulty)
+    labels[chosen, (indices[chosen] + value) % classes] = value
+    batches = [(rows[x], labels[x]) for x in np.split(np.arange(2000), 50)]
+    message = r"row 1200 is not one-hot.*-100.*method=jaxuq.LatentMultiLabel\(\)"
+    with pytest.raises(jaxuq.InputError, match=message):
+        jaxuq.fit(rows, labels)
+    with pytest.raises(jaxuq.InputError, match=message):
+        jaxuq.fit_batches(iter(batches))
+
+
+@pytest.mark.parametrize("form", [special.softmax, special.log_softmax])
+def test_a_softmax_is_never_taken_for_a_multi_label_model(form):
+    rows = jaxuq.Activations(ROWS.layers, form(ROWS.logits, 1))
+    with pytest.raises(jaxuq.InputError, match="not one-hot"):
+        jaxuq.fit(rows, LABELS)
+
+
+@pytest.mark.parametrize("rates", [[0.001] * 3, [0.04] * 3, [0.9, 0.02], [0.02] * 60])
+def test_sparse_labels_are_multi_label_however_weak_the_model(rates):
+    rows, labels = tags(2000, rates=rates)
+    assert method_for(rows, labels) == DEFAULT
+    assert method_for(rows[::-1], labels) == DEFAULT
+
+
+@pytest.mark.parametrize("rows", [ROWS, SIGMOIDS])
+def test_rare_multi_hot_rows_count_if_the_model_has_learnt_them(rows):
+    one_hot = LABELS.sum(1) == 1
+    kept = np.append(np.tile(np.flatnonzero(one_hot), 4), np.flatnonzero(~one_hot)[:20])
+    expected = jaxuq.LatentMultiLabel(sigmoid=rows is SIGMOIDS)
+    assert method_for(rows[kept], LABELS[kept]) == expected
 
 
 @pytest.mark.parametrize(

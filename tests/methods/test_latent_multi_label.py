@@ -11,7 +11,8 @@ from sklearn.kernel_ridge import KernelRidge
 import jaxuq
 from jaxuq._detector.scoring import evaluate
 from jaxuq._kinds.synthetic import tags
-from jaxuq._methods.multi_label import method, nystrom
+from jaxuq._methods.multi_label import method
+from jaxuq._numerics import nystrom
 from jaxuq.metrics import auroc
 
 RATES = 0.3, 0.2, 0.1, 0.03, 0  # The fourth label is rare, and no row has the fifth.
@@ -143,14 +144,17 @@ def test_the_model_alone_judges_a_label_that_no_training_row_had(fitted):
     )
 
 
-@pytest.mark.filterwarnings("ignore:The threshold rests")
-def test_a_first_batch_that_is_one_hot_by_chance():
+@pytest.mark.filterwarnings("ignore::jaxuq._core.types.FewRowsWarning")
+def test_a_first_batch_that_is_one_hot_by_chance(monkeypatch):
     rows, labels = TRAIN[:300], LABELS[:300]
     order = np.argsort(labels.sum(1) != 1, kind="stable")
     batches = [(rows[x], labels[x]) for x in np.split(order, [20])]
     whole = jaxuq.fit(rows[order], labels[order])
     chex.assert_trees_all_equal(jaxuq.fit_batches(batches), whole)
     chex.assert_trees_all_equal(jaxuq.fit_batches(lambda: iter(batches)), whole)
+    chex.assert_trees_all_equal(jaxuq.fit_batches(iter(batches)), whole)
+    monkeypatch.setattr("jaxuq._data.source._PREVIEW_ROWS", 20)
+    chex.assert_trees_all_equal(jaxuq.fit_batches(batches), whole)
     with pytest.raises(ValueError, match=r"row \d+ is not one-hot.*LatentMultiLabel"):
         jaxuq.fit_batches(iter(batches))
 
@@ -203,7 +207,7 @@ def test_the_commands(command, detector, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The model gives a row 3")  # Logits near 300
+@pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # Logits near 300
 def test_the_public_contract():
     jaxuq.extend.check_method(SMALL, skip=["feature_offset"])  # Rows get unit length.
 
@@ -292,7 +296,7 @@ def test_a_report_on_unlabelled_traffic(command, detector, tmp_path, monkeypatch
     assert "are “(none)”, against" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@pytest.mark.filterwarnings("ignore:The threshold rests")
+@pytest.mark.filterwarnings("ignore::jaxuq._core.types.FewRowsWarning")
 def test_positions_are_rows():
     rows, labels = jax.tree.map(lambda x: x[:400].reshape(100, 4, -1), (TRAIN, LABELS))
     real = np.arange(400) % 4 < 3

@@ -9,7 +9,7 @@ import pytest
 from support import DATA, pictures
 
 import jaxuq
-from jaxuq._detector.fitting import default_method
+from jaxuq._methods.defaults import default_method
 from jaxuq_studies.compare import resume, study
 from jaxuq_studies.compare.problems import mnist
 from jaxuq_studies.data import sources
