@@ -48,7 +48,8 @@ def batches(
 
 def measure(case: Case) -> tuple[float, float, float]:
     """Seconds, peak gigabytes, and the share of familiar rows accepted as a check."""
-    warnings.filterwarnings("ignore", "Class .* has only")  # It is about new rows.
+    # Few rows for a class matter to new rows, and not to the time or the memory.
+    warnings.simplefilter("ignore", jaxuq.InputWarning)
     making = 0.0
 
     def stream() -> Iterator[tuple[jaxuq.Activations, np.ndarray]]:

@@ -31,10 +31,11 @@ def answers(rows, classes, accuracy, seed=0):
 def test_fit_names_swapped_labels(name):
     swapped = np.array([0, 3, 2, 1])[LABELS]
     method = METHODS[name]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The labels seem")
-        with pytest.raises(UserWarning, match="1 is column 3, label 3 is column 1"):
-            jaxuq.fit(ROWS, swapped, method)
+    with (
+        warnings.catch_warnings(action="error", category=jaxuq.InputWarning),
+        pytest.raises(UserWarning, match="1 is column 3, label 3 is column 1"),
+    ):
+        jaxuq.fit(ROWS, swapped, method)
 
 
 def test_calibrate_names_swapped_labels():

@@ -36,10 +36,11 @@ def test_one_logit_is_two_classes(name):
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
 @pytest.mark.parametrize("layers", [True, False])
 def test_a_guard_of_one_logit(shape, layers, tmp_path):
-    rows, labels = binary(1000, 0, shape)
+    rows, labels = binary(2000, 0, shape)
     rows = rows if layers else jaxuq.Activations({}, rows.logits)
+    detector = jaxuq.fit(rows[1000:], labels[1000:, None], jaxuq.MaxSoftmax())
+    rows, labels = rows[:1000], labels[:1000]
     z = rows.logits.ravel()
-    detector = jaxuq.fit(rows, labels[:, None], jaxuq.MaxSoftmax())
     detector = jaxuq.calibrate(
         detector, rows, labels=np.eye(2)[labels], max_error=0.05, per_class=True
     )
@@ -96,8 +97,12 @@ def test_probabilities_are_named_where_logits_are_needed(method, squash, dtype):
     message = f"before (the )?{squash.__name__}"
     with pytest.raises(ValueError, match=message):
         jaxuq.fit(rows, LABELS, method)
-    with pytest.raises(ValueError, match=message):
-        jaxuq.calibrate(jaxuq.fit(TRAIN, LABELS, method), rows)
+    detector = jaxuq.fit(TRAIN, LABELS, method)
+    with (
+        pytest.warns(jaxuq.InputWarning, match="was fitted on logits"),
+        pytest.raises(ValueError, match=message),
+    ):
+        jaxuq.calibrate(detector, rows)
 
 
 @pytest.mark.parametrize(

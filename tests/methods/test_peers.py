@@ -216,7 +216,7 @@ def test_layers_add_up():
         (jaxuq.GaussianMixture(rows=4), TRAIN, "Raise it to at least 12"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*Scale it up")
+@pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # Of the tiny values
 def test_fits_that_cannot_work(method, rows, message):
     with pytest.raises(ValueError, match=message):
         jaxuq.fit_batches([(rows, LABELS[: len(rows.logits)])], method)

@@ -70,8 +70,8 @@ def _mc_dropout(now: Round, k: int) -> np.ndarray:
 
 def _select(method: jaxuq.extend.Method, now: Round, k: int) -> np.ndarray:
     rows = activations(now.model, now.params, now.labelled.images)
-    with warnings.catch_warnings():  # `select` has no use for a threshold.
-        warnings.filterwarnings("ignore", "The threshold rests on only")
+    # The labels are few, and `select` has no use for the threshold that rests on them.
+    with warnings.catch_warnings(action="ignore", category=jaxuq.InputWarning):
         detector = jaxuq.fit(rows, now.labelled.labels, method)
     return jaxuq.select(detector, now.pool(), k)
 

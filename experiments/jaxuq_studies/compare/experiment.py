@@ -58,7 +58,8 @@ class Experiment:
             try:
                 return [{"accuracy": accuracy} | row for row in measure(method, self)]
             except InputError as error:
-                warnings.warn(f"{method} is left out. {error}", stacklevel=1)
+                message = f"{method} is left out. {error}"
+                warnings.warn(message, jaxuq.InputWarning, stacklevel=1)
                 return []
 
         name = f"{self.problem}_{self.split}_{self.key}_{question}".removesuffix(

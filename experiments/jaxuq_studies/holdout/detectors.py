@@ -75,6 +75,7 @@ def fitted(
         warnings.warn(
             f"The network is almost never right about its classes {rare} (counting "
             f"the trained ones from 0), so {name} rejects every prediction of them.",
+            jaxuq.InputWarning,
             stacklevel=1,
         )
     return detector

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from jaxuq import InputError, load_arrays
+from jaxuq import InputError, InputWarning, load_arrays
 from jaxuq_studies.files import expanded
 
 # The commits that the published figures were measured on.
@@ -60,6 +60,7 @@ def file(source: str, name: str) -> Path:
     if pinned not in (None, commit):
         warnings.warn(
             f"The hub gave {source} at {commit}, not {pinned}. Results may differ.",
+            InputWarning,
             stacklevel=2,
         )
     return path

@@ -48,7 +48,7 @@ def test_the_aurocs_are_scikit_learns(command, files):
     assert 0 < rows.loc["softmax (temperature)", "calibration_error"] < 0.1
 
 
-@pytest.mark.filterwarnings("default:energy is left out")
+@pytest.mark.filterwarnings("default::jaxuq.InputWarning")
 def test_other_forms_of_logits_rank_alike(command):
     forms = {
         "logits": lambda x: x,
