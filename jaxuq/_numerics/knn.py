@@ -15,6 +15,7 @@ from jaxuq._numerics.blockwise import map_blocks, map_host_blocks
 
 _FOLDS = 16
 _BLOCK = 512
+_MOST_DISTANCES = 2**24  # At one time, in `nearest_usable`
 _PADDING = np.float32(1e38)
 # Of a query's squared length. Inner products rank squared distances above it to 1%.
 _RESOLUTION = 4e-5
@@ -30,14 +31,11 @@ class Bank(NamedTuple):
     halves: Array  # [size], half of each squared length; very large for padding
 
 
-def _padded_size(count: int, k: int) -> int:
-    return _FOLDS * max(k, -(-count // _FOLDS))
-
-
 def bank(points: Array, k: int, size: int = 0) -> Bank:
     """`points`, at least `k` of them, ready to be searched. Padding fills `size`."""
     count, width = points.shape
-    rows = np.zeros((_padded_size(max(count, size), k), width), np.float32)
+    columns = max(k, -(-max(count, size) // _FOLDS))
+    rows = np.zeros((_FOLDS * columns, width), np.float32)
     rows[:count] = points
     mean = rows[:count].mean(0)
     rows[:count] -= mean
@@ -46,19 +44,11 @@ def bank(points: Array, k: int, size: int = 0) -> Bank:
     return Bank(mean, rows, halves)
 
 
-def masked_bank(points: jax.Array, usable: jax.Array, k: int) -> Bank:
-    """A bank of traced `points`, in which those that are not `usable` are padding."""
-    spare = 0, _padded_size(len(points), k) - len(points)
-    points = jnp.where(usable[:, None], points, 0)
-    mean = points.sum(0) / jnp.maximum(usable.sum(dtype=points.dtype), 1)
-    rows = jnp.pad(points - mean[None], (spare, (0, 0)))
-    halves = jnp.where(jnp.pad(usable, spare), jnp.square(rows).sum(1) / 2, _PADDING)
-    return Bank(mean, rows, halves)
-
-
-def is_row(bank: Bank) -> Array:
-    """Which of the bank's rows are not padding."""
-    return bank.halves < _PADDING
+def _similarity(rows: Array, halves: Array, queries: Array) -> Array:
+    """`[queries, rows]`, greater for nearer rows. NumPy's arrays stay in NumPy."""
+    similarity = matrices.product(queries, rows.T)
+    similarity -= halves[None]
+    return similarity
 
 
 def _top_on_host(similarity: np.ndarray, k: int) -> np.ndarray:
@@ -80,18 +70,27 @@ def _top(similarity: jax.Array, k: int) -> jax.Array:
 
 
 def _nearest(bank: Bank, k: int, queries: Array) -> Array:
-    """The indices for a block of centred `queries`. NumPy's arrays stay in NumPy."""
-    similarity = matrices.product(queries, bank.rows.T)
-    similarity -= bank.halves[None]
+    """The indices for a block of centred `queries`."""
+    similarity = _similarity(bank.rows, bank.halves, queries)
     if isinstance(similarity, np.ndarray):
         return _top_on_host(similarity, k)
     return _top(similarity, k)
 
 
-def search(bank: Bank, k: int, queries: Array, block: int) -> jax.Array:
-    """The indices of each query's `k` nearest rows, for `block` queries at a time."""
-    centred = queries - bank.mean[None]
-    return map_blocks(functools.partial(_nearest, bank, k), centred, block)
+def nearest_usable(
+    queries: jax.Array, points: jax.Array, usable: jax.Array, k: int
+) -> jax.Array:
+    """The indices of each query's `k` nearest `points`, those not `usable` last.
+
+    The points may be traced. They are searched in place, since making a `Bank` costs
+    more than a few queries do.
+    """
+    halves = jnp.where(usable, jnp.square(points).sum(1) / 2, jnp.inf)
+
+    def best(block: jax.Array) -> jax.Array:
+        return jax.lax.top_k(_similarity(points, halves, block), k)[1]
+
+    return map_blocks(best, queries, max(_MOST_DISTANCES // len(points), 1))
 
 
 def nearest_rows(queries: np.ndarray, points: np.ndarray, k: int) -> np.ndarray:
@@ -125,7 +124,7 @@ def _refined(
         found, doubtful = carry
         i = doubtful.argmax()
         exact = jnp.square(bank.rows - queries[i][None]).sum(1)
-        exact = jnp.where(is_row(bank), exact, jnp.inf)
+        exact = jnp.where(bank.halves < _PADDING, exact, jnp.inf)
         nearest = jax.lax.optimization_barrier(jax.lax.top_k(-exact, k)[1])
         return found.at[i].set(nearest[-1]), doubtful.at[i].set(False)
 

@@ -15,8 +15,6 @@ from jaxuq._numerics import knn
 
 Embedded = tuple[jax.Array, jax.Array]  # Points, and which are valid
 
-_MOST_DISTANCES = 2**24  # At one time
-
 
 @functools.partial(jax.jit, static_argnums=0)
 def _neighbours(
@@ -24,13 +22,12 @@ def _neighbours(
 ) -> tuple[jax.Array, jax.Array]:
     """Indices and distances, with -1 and infinity where either row is not valid."""
     (points, usable), (queries, valid) = reference, rows
-    bank = knn.masked_bank(points, usable, k)
-    found = knn.search(bank, k, queries, max(_MOST_DISTANCES // len(bank.rows), 1))
+    found = knn.nearest_usable(queries, points, usable, k)
     # Inner products cancel for rows that are near, and differences do not.
     distances = jnp.linalg.norm(queries[:, None] - points[found], axis=2)
-    real = valid[:, None] & knn.is_row(bank)[found]
+    real = valid[:, None] & usable[found]
     distances, found = jnp.where(real, distances, jnp.inf), jnp.where(real, found, -1)
-    distances, found = jax.lax.sort((distances, found), num_keys=2)
+    distances, found = jax.lax.sort_key_val(distances, found)
     return found, distances
 
 

@@ -97,7 +97,7 @@ def test_probabilities_are_named_where_logits_are_needed(method, squash, dtype):
     message = f"before (the )?{squash.__name__}"
     with pytest.raises(ValueError, match=message):
         jaxuq.fit(rows, LABELS, method)
-    detector = jaxuq.fit(TRAIN, LABELS, method)
+    detector = jaxuq.fit(*blobs(3600, seed=2), method)
     with (
         pytest.warns(jaxuq.InputWarning, match="was fitted on logits"),
         pytest.raises(ValueError, match=message),
