@@ -81,7 +81,7 @@ def tally(activations: Activations, labels: Array) -> Tally:
     sigmoid = are_sigmoids(logits)
     right = ((MultiLabel(sigmoid).answers_to(logits) == values) | unknown).all(1)
     with np.errstate(all="ignore"):
-        probabilities, logarithms, _ = outputs.forms(logits).all(0)
+        probabilities, logarithms, _ = np.asarray(outputs.forms(logits).all(0))
     return counted._replace(
         matched=int(right[irregular].sum()),
         lead=int(np.where(right, 1, -1)[~irregular].sum()),
