@@ -10,8 +10,9 @@ from jaxuq._detector.calibration import split
 from jaxuq._detector.calibration.chain import calibrate
 from jaxuq._detector.calibration.request import requested
 from jaxuq._detector.detector import Detector
-from jaxuq._detector.fitting import fit, method_for
+from jaxuq._detector.fitting import fit
 from jaxuq._methods import Method
+from jaxuq._methods.defaults import method_for
 
 
 def fit_and_calibrate(

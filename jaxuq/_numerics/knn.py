@@ -1,4 +1,4 @@
-"""Exact search for a row's k-th nearest neighbour."""
+"""Exact search for nearest neighbours, in JAX or on the host."""
 
 import functools
 from typing import NamedTuple
@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import matrices
-from jaxuq._numerics.blockwise import map_blocks
+from jaxuq._numerics.blockwise import map_blocks, map_host_blocks
 
 _FOLDS = 16
 _BLOCK = 512
+_MOST_DISTANCES = 2**24  # At one time, in `nearest_usable`
 _PADDING = np.float32(1e38)
 # Of a query's squared length. Inner products rank squared distances above it to 1%.
 _RESOLUTION = 4e-5
@@ -43,10 +44,22 @@ def bank(points: Array, k: int, size: int = 0) -> Bank:
     return Bank(mean, rows, halves)
 
 
-def _nearest(bank: Bank, k: int, queries: jax.Array) -> jax.Array:
+def _similarity(rows: Array, halves: Array, queries: Array) -> Array:
+    """`[queries, rows]`, greater for nearer rows. NumPy's arrays stay in NumPy."""
+    similarity = matrices.product(queries, rows.T)
+    similarity -= halves[None]
+    return similarity
+
+
+def _top_on_host(similarity: np.ndarray, k: int) -> np.ndarray:
+    best = np.argpartition(similarity, -k, axis=1)[:, -k:]
+    order = np.argsort(-np.take_along_axis(similarity, best, 1), axis=1)
+    return np.take_along_axis(best, order, 1)
+
+
+def _top(similarity: jax.Array, k: int) -> jax.Array:
     """Sorting is slow, so only the `k` columns with the best maxima are searched."""
-    similarity = matrices.dot(queries, bank.rows.T) - bank.halves[None]
-    columns = len(bank.rows) // _FOLDS
+    columns = similarity.shape[1] // _FOLDS
     folds = jnp.split(similarity, _FOLDS, axis=1)
     _, best = jax.lax.top_k(functools.reduce(jnp.maximum, folds), k)
     candidates = jnp.hstack([best + fold * columns for fold in range(_FOLDS)])
@@ -56,10 +69,44 @@ def _nearest(bank: Bank, k: int, queries: jax.Array) -> jax.Array:
     return jnp.take_along_axis(candidates, ranked, 1)
 
 
+def _nearest(bank: Bank, k: int, queries: Array) -> Array:
+    """The indices for a block of centred `queries`."""
+    similarity = _similarity(bank.rows, bank.halves, queries)
+    if isinstance(similarity, np.ndarray):
+        return _top_on_host(similarity, k)
+    return _top(similarity, k)
+
+
+def nearest_usable(
+    queries: jax.Array, points: jax.Array, usable: jax.Array, k: int
+) -> jax.Array:
+    """The indices of each query's `k` nearest `points`, those not `usable` last.
+
+    The points may be traced. They are searched in place, since making a `Bank` costs
+    more than a few queries do.
+    """
+    halves = jnp.where(usable, jnp.square(points).sum(1) / 2, jnp.inf)
+
+    def best(block: jax.Array) -> jax.Array:
+        return jax.lax.top_k(_similarity(points, halves, block), k)[1]
+
+    return map_blocks(best, queries, max(_MOST_DISTANCES // len(points), 1))
+
+
+def nearest_rows(queries: np.ndarray, points: np.ndarray, k: int) -> np.ndarray:
+    """The indices of each query's `k` nearest `points`, nearest first.
+
+    It runs on the host, so that no size of its arrays compiles anything.
+    """
+    searched = bank(points, 1)  # Only `_top` needs `k` columns.
+    nearest = functools.partial(_nearest, searched, int(k))
+    return np.asarray(map_host_blocks(nearest, queries - searched.mean[None]))
+
+
 def nearest(bank: Bank, k: int, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The `k` nearest rows of a block of `queries`, and their squared distances."""
     bank, queries = jax.tree.map(jnp.asarray, bank), queries - bank.mean[None]
-    found = _nearest(bank, k, jax.lax.stop_gradient(queries))
+    found = jnp.asarray(_nearest(bank, k, jax.lax.stop_gradient(queries)))
     return found, jnp.square(queries[:, None] - bank.rows[found]).sum(2)
 
 
