@@ -5,11 +5,27 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import pictures
+from support import METHODS, ROOT, pictures
 
 from jaxuq._cli.main import main
 
+_SHARING = {*METHODS, "classes", "multi-label", "regression"}
 _TESTS_RUN = itertools.count()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The studies are slow. And tests that compile the same programs share a worker.
+
+    Those are a file's tests of one method or kind of output, or else all of its tests.
+    """
+    for item in items:
+        if item.path.is_relative_to(ROOT / "tests" / "studies"):
+            item.add_marker(pytest.mark.slow)
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = [getattr(x, "kind", x) for x in values if isinstance(x, str | tuple)]
+        names = [x for x in names if isinstance(x, str) and x in _SHARING]
+        item.add_marker(pytest.mark.xdist_group("-".join([item.path.stem, *names[:1]])))
 
 
 @pytest.fixture(autouse=True)

@@ -4,12 +4,10 @@ Compiling is most of the tests' time. Set OPTIMIZE=1 to test with the compiler s
 that users have, which takes about three times as long.
 """
 
-import atexit
 import gc
 import importlib.metadata
 import os
-import shutil
-import tempfile
+from pathlib import Path
 
 _XLA = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones refuse it.
@@ -22,12 +20,14 @@ _QUICK = {
 }
 if not os.environ.get("OPTIMIZE") and _XLA not in os.environ.get("XLA_FLAGS", ""):
     os.environ.update(_QUICK)
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # One run's processes share it.
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, _cache, ignore_errors=True)
+# Runs share their compiled programs. JAX's key omits how far they were optimised.
+_CACHE = Path(__file__).parents[1] / ".cache" / "programs"
+_LEVEL = "optimized" if os.environ.get("OPTIMIZE") else "quick"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE / _LEVEL))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has a worker already.
 gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 
 # For a process that must run as a user's does.
 USUAL = {name: value for name, value in os.environ.items() if name not in _QUICK}
+USUAL["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE / "optimized")

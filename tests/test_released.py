@@ -216,9 +216,10 @@ def test_a_file_of_version_3_knows_its_groups_and_its_training_rows():
     stored = safetensors.numpy.load_file(DATA / "v3_results.safetensors")
     names = np.resize(["web", "app", "unseen"], len(TEST.logits))
     for ask in (jaxuq.accept, jaxuq.p_value, jaxuq.label_set):
-        found = ask(detector, TEST, groups=names)
+        with pytest.warns(jaxuq.InputWarning, match="unknown groups 'unseen'"):
+            found = ask(detector, TEST, groups=names)
         np.testing.assert_allclose(found, stored[ask.__name__], 1e-5)
-    with pytest.warns(UserWarning, match="fitted on about 100%"):
+    with pytest.warns(jaxuq.InputWarning, match="fitted on about 100%"):
         jaxuq.calibrate(detector, TEST[:20])
 
 

@@ -125,8 +125,8 @@ def _indices(
         row, values = known.argmin(), labels[np.isfinite(labels)]
         are_targets = (values % 1).any() or (columns == 1 and len({*values}) > 3)
         for_classes = (
-            "If it marks a new class, which the model cannot predict, or a missing "
-            "label, make it -100 to ignore the row. If labels start at 1, subtract 1."
+            "If it marks a missing label, make it -100. If it marks a new class, which "
+            "the model cannot predict, drop the row. If labels start at 1, subtract 1."
         )
         where = checks.row_name(first_row, row).capitalize()
         raise InputError(

@@ -78,7 +78,9 @@ def test_one_logit_is_a_binary_classifier():
     expected = reference(special.expit(np.hstack([-z, z], dtype=np.float64)))
     found = jaxuq.confidence_uncertainty_from_logits(z)
     np.testing.assert_allclose(found, expected, atol=1e-6)
-    with pytest.warns(UserWarning, match=r"one row of 4 classes.*logits\[:, None\]"):
+    with pytest.warns(
+        jaxuq.InputWarning, match=r"one row of 4 classes.*logits\[:, None\]"
+    ):
         jaxuq.confidence_uncertainty_from_logits(z[:, 0])
 
 
@@ -93,5 +95,5 @@ def test_float64_is_not_rounded_first(dtype):
 
 
 def test_probabilities_given_as_logits_are_pointed_out():
-    with pytest.warns(UserWarning, match="looks like probabilities"):
+    with pytest.warns(jaxuq.InputWarning, match="looks like probabilities"):
         jaxuq.confidence_uncertainty_from_logits([[0.7, 0.2, 0.1]])

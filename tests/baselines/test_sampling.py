@@ -85,7 +85,7 @@ def test_members_differ_and_do_not_depend_on_their_number():
 
 
 def test_dropout_left_off_is_pointed_out():
-    with pytest.warns(UserWarning, match="do not depend on the key"):
+    with pytest.warns(jaxuq.InputWarning, match="do not depend on the key"):
         jaxuq.mc_dropout(lambda w, x, key: x @ w, WEIGHTS[0], INPUTS, jax.random.key(0))
 
 
@@ -150,7 +150,7 @@ def test_float64_logits_are_not_rounded():
 def test_log_probabilities_work_and_probabilities_are_pointed_out():
     votes = jaxuq.ensemble(lambda w, x: jax.nn.log_softmax(x @ w), WEIGHTS, INPUTS)
     check(votes, INPUTS @ WEIGHTS)
-    with pytest.warns(UserWarning, match="gives probabilities"):
+    with pytest.warns(jaxuq.InputWarning, match="gives probabilities"):
         found = jaxuq.ensemble(lambda w, x: jax.nn.softmax(x @ w), WEIGHTS, INPUTS)
     np.testing.assert_array_equal(found.counts, votes.counts)
 

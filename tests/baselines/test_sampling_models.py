@@ -144,7 +144,7 @@ def inference_logits(first, second, mean, var):
 def test_mc_dropout_uses_the_running_statistics_and_leaves_them(make_network):
     network = make_network(rate=0.0)
     params = network.init(KEY)
-    with pytest.warns(UserWarning, match="do not depend on the key"):
+    with pytest.warns(jaxuq.InputWarning, match="do not depend on the key"):
         votes = jaxuq.mc_dropout(network.sample, params, X, KEY, passes=3)
     first, second, mean, var = network.arrays(params)
     expected = softmax(inference_logits(first, second, MEAN, VAR), axis=1)

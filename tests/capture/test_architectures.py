@@ -12,7 +12,6 @@ from networks import KEY, build, build_nnx, close, init, normal
 import jaxuq
 from jaxuq._core.types import InputError
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = normal(5, 4)
 
 
@@ -208,7 +207,7 @@ def over_all_tokens(tokens, gates, weights):
 
 @pytest.mark.parametrize("route", [by_cumsum, by_sorting, over_all_tokens])
 def test_counts_over_the_batch_are_pointed_out(route):
-    with pytest.warns(UserWarning, match="depend on the other rows.*capacity"):
+    with pytest.warns(jaxuq.InputWarning, match="depend on the other rows.*capacity"):
         widths(experts(route), normal(5, 6, 4))
 
 

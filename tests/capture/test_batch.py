@@ -96,7 +96,9 @@ def test_a_fixed_batch_size_works_with_a_warning():
     def apply(w, x):
         return jnp.tanh(x.reshape(6, 4) @ w["a"]) @ w["b"]
 
-    with pytest.warns(UserWarning, match="runs on 6 rows but on no other number"):
+    with pytest.warns(
+        jaxuq.InputWarning, match="runs on 6 rows but on no other number"
+    ):
         layers = jaxuq.capture(apply, W)(normal(6, 4)).layers
     close(layers["a"], np.tanh(normal(6, 4) @ W["a"]))
 

@@ -14,7 +14,6 @@ from networks import KEY, Block, Deep, Scanned, build, build_nnx, close, init, n
 
 import jaxuq
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = normal(5, 4)
 W = {"a": normal(4, 6), "b": normal(6, 6), "c": normal(6, 5), "d": normal(5, 1)}
 

@@ -13,8 +13,6 @@ from networks import KEY, build, close, init, names, normal
 import jaxuq
 from jaxuq._core.types import InputError
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
 
 class Graphs(NamedTuple):
     nodes: np.ndarray

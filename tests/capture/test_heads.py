@@ -10,7 +10,6 @@ from networks import close, init, names, normal
 import jaxuq
 from jaxuq._core.types import InputError
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, Y = normal(5, 7, 4), normal(5, 2)
 
 

@@ -10,7 +10,6 @@ from networks import KEY, build, close, init, names, normal
 
 import jaxuq
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, LENGTHS = normal(5, 8, 4), np.array([3, 8, 1, 5, 2])
 W = {"a": normal(4, 6), "b": normal(6, 6) / 3, "c": normal(6, 3)}
 
@@ -32,7 +31,9 @@ class Recurrent(nn.Module):
 def test_seq_lengths_ask_for_a_mask_which_makes_the_layers_equal(reverse):
     model = Recurrent(reverse)
     variables = init(model, X, LENGTHS)
-    with pytest.warns(UserWarning, match=r"Dense_1.*change with the padded.*`mask`"):
+    with pytest.warns(
+        jaxuq.InputWarning, match=r"Dense_1.*change with the padded.*`mask`"
+    ):
         names(jaxuq.capture(model, variables), X, LENGTHS)
     forward = jaxuq.capture(model, variables, layers=["Dense_1", "RNN_0.1"], mask=real)
     longer = np.pad(X, ((0, 0), (0, 32), (0, 0)))
@@ -73,7 +74,7 @@ def test_any_way_to_leave_out_padding_asks_for_a_mask(way):
     def apply(w, x, given):
         return summary(jnp.tanh(x @ w["a"]), given) @ w["c"]
 
-    with pytest.warns(UserWarning, match=r"\['a'\] include it.*`mask`"):
+    with pytest.warns(jaxuq.InputWarning, match=r"\['a'\] include it.*`mask`"):
         names(jaxuq.capture(apply, W, layers="a"), X, given)
     assert names(jaxuq.capture(apply, W, layers="logits:input"), X, given)
 

@@ -132,7 +132,9 @@ def test_a_default_layer_that_no_mask_fits_is_left_out_aloud():
         return (jnp.tanh(x @ w)[:, ::2] @ w).mean(1)
 
     forward = jaxuq.capture(apply, normal(3, 3), mask=lambda x: x[..., 0] > 0)
-    with pytest.warns(UserWarning, match=r"'logits:input' is left out.*\(5, 2\)"):
+    with pytest.warns(
+        jaxuq.InputWarning, match=r"'logits:input' is left out.*\(5, 2\)"
+    ):
         assert names(forward, normal(5, 4, 3)) == {"dot#0"}
 
 
@@ -152,5 +154,7 @@ def test_channels_may_lie_on_any_axis_but_the_first():
 
 def test_a_mask_with_no_real_position_is_pointed_out():
     for pool in (jaxuq.pool, pooled):
-        with pytest.warns(UserWarning, match="no real position in 4 of 4 rows.*Invert"):
+        with pytest.warns(
+            jaxuq.InputWarning, match="no real position in 4 of 4 rows.*Invert"
+        ):
             pool(normal(4, 4, 3), np.zeros((4, 4), bool))

@@ -199,7 +199,7 @@ def blocks(w, x):
 )
 def test_depth_out_of_reach_gives_a_warning(trunk):
     forward = jaxuq.capture(lambda w, x: trunk(w, x) @ w, normal(4, 4))
-    with pytest.warns(UserWarning, match="do not span the model's depth"):
+    with pytest.warns(jaxuq.InputWarning, match="do not span the model's depth"):
         close(forward(X).layers["logits:input"], trunk(normal(4, 4), X))
 
 

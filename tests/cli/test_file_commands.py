@@ -124,7 +124,7 @@ def test_bad_held_out_labels_are_an_error(refusal, labels, message):
 SOURCES = np.array(["=web", "<app>"])[np.arange(200) % 2]
 
 
-@pytest.mark.filterwarnings("default:Every row of the unknown groups")
+@pytest.mark.filterwarnings("default::jaxuq.InputWarning")  # The command prints it.
 @pytest.mark.parametrize("groups", [SOURCES, np.arange(200)[:, None] % 2])
 def test_groups_reach_the_thresholds_the_table_and_the_page(command, refusal, groups):
     write("held.npz", HELD_OUT, labels=HELD_OUT_LABELS, Groups=groups)
@@ -410,7 +410,7 @@ def test_masked_logits_in_float64(command, method):
     assert found["accepted"].mean() > 0.8
 
 
-@pytest.mark.filterwarnings("always::UserWarning")
+@pytest.mark.filterwarnings("always::jaxuq.InputWarning")
 def test_float64_that_float32_would_round_is_pointed_out(command):
     write("far.npz", TRAIN, a=np.float64(TRAIN.layers["a"]) + 1e8, labels=LABELS)
     assert "Subtract an origin" in command("fit", "far.npz", "--method=latent").err
@@ -435,7 +435,7 @@ def test_a_layer_with_no_weight_is_never_the_weakest(command):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The threshold rests")
+@pytest.mark.filterwarnings("ignore::jaxuq._core.types.FewRowsWarning")
 def test_a_few_rows_of_many_wide_layers(command):
     random, labels = np.random.default_rng(0), np.arange(400) % 2
     layers = {

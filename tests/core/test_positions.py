@@ -157,7 +157,7 @@ def test_the_guarantees_on_correlated_positions():
     assert (np.mean(shares, 0) < 0.9 + longest).all()
     assert np.mean(np.array(risks) > 0.2) <= 0.05
     with pytest.warns(
-        UserWarning, match="assumes independent rows.*one random position"
+        jaxuq.InputWarning, match="assumes independent rows.*one random position"
     ):
         jaxuq.calibrate(detector, new, labels=truth, max_error=0.2)
 

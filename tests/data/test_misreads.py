@@ -40,7 +40,9 @@ def test_fit_names_swapped_labels(name):
 
 def test_calibrate_names_swapped_labels():
     detector = jaxuq.fit(ROWS[:900], LABELS[:900], SOFTMAX)
-    with pytest.warns(UserWarning, match="label 0 is column 1, label 1 is column 0"):
+    with pytest.warns(
+        jaxuq.InputWarning, match="label 0 is column 1, label 1 is column 0"
+    ):
         jaxuq.calibrate(
             detector, ROWS[900:], labels=np.array([1, 0, 2, 3])[LABELS[900:]]
         )
@@ -58,7 +60,7 @@ def test_calibrate_names_swapped_labels():
 )
 def test_other_orders_of_labels(rows, columns, message):
     labels, predicted = answers(rows, len(columns), 0.91)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(jaxuq.InputWarning, match=message):
         check_label_order(labels, np.array(columns)[predicted])
 
 
@@ -125,7 +127,7 @@ def test_a_mask_is_boolean_or_zeros_and_ones():
         for padding in (-1e9, -np.inf):
             with pytest.raises(ValueError, match=r"a mask is boolean.*mask == 0"):
                 use(np.where(real, 0, padding))
-        with pytest.warns(UserWarning, match="holds 2.*a mask is boolean"):
+        with pytest.warns(jaxuq.InputWarning, match="holds 2.*a mask is boolean"):
             use(2.0 * real)
         with warnings.catch_warnings(action="error"):
             use(1.0 * real)

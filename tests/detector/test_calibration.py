@@ -91,7 +91,9 @@ def test_too_few_rows_say_how_many_are_needed():
         jaxuq.calibrate(detector, rows, keep=0.99)
     with pytest.raises(ValueError, match="99 held-out rows predicted as class 0, but"):
         jaxuq.calibrate(detector, rows, 0.99, per_class=True)
-    with pytest.warns(UserWarning, match="19 held-out rows predicted as class 1, but"):
+    with pytest.warns(
+        jaxuq.InputWarning, match="19 held-out rows predicted as class 1, but"
+    ):
         jaxuq.calibrate(detector, rows, per_class=True)
     # 0.9⁶² < 0.05 / 32 < 0.9⁶¹, and one more row marks the threshold.
     with pytest.raises(ValueError, match="at least 63 held-out rows"):

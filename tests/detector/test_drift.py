@@ -207,5 +207,5 @@ def test_bad_input_is_named():
         ValueError, match=r"positions of 30 inputs.*one random position"
     ):
         jaxuq.watch(jaxuq.calibrate(DETECTOR, rows(np.ones((30, 4)))))
-    with pytest.warns(UserWarning, match="independent rows"):
+    with pytest.warns(jaxuq.InputWarning, match="independent rows"):
         jaxuq.observe(monitor(0), rows(np.ones((3, 4))))

@@ -92,7 +92,7 @@ def test_per_class_is_the_predicted_classes_as_groups():
 def test_one_small_group_takes_the_threshold_of_all_rows():
     names = np.where(np.arange(2048) < 5, "Frisian", "Dutch")
     with pytest.warns(
-        UserWarning, match=r"shared.*in group 'Frisian' \(5 held out\).*least 19"
+        jaxuq.InputWarning, match=r"shared.*in group 'Frisian' \(5 held out\).*least 19"
     ):
         guard = jaxuq.calibrate(DETECTOR, HELD_OUT, labels=LABELS, groups=names)
     *found, sets = answers(guard, TEST, "Frisian")
@@ -111,7 +111,7 @@ def test_small_cells_get_what_their_rows_together_would_give(per_class):
     rows = jaxuq.Activations({}, logits - random.random((992, 57)) * (logits == 0))
     detector = jaxuq.fit(rows[480:], cell[480:], jaxuq.MaxSoftmax())
     asked = {"per_class": True} if per_class else {"groups": cell[:480]}
-    with pytest.warns(UserWarning, match="shared threshold.*and 36 more"):
+    with pytest.warns(jaxuq.InputWarning, match="shared threshold.*and 36 more"):
         guard = jaxuq.calibrate(detector, rows[:480], labels=cell[:480], **asked)
     together = jaxuq.calibrate(detector, rows[200:480], labels=cell[200:480])
     found = jax.jit(answers)(guard, rows[480:], None if per_class else cell[480:])
@@ -123,7 +123,7 @@ def test_small_cells_get_what_their_rows_together_would_give(per_class):
 
 def test_small_groups_share_an_error_bound():
     groups = np.arange(2**14) % 300
-    with pytest.warns(UserWarning, match="shared threshold"):
+    with pytest.warns(jaxuq.InputWarning, match="shared threshold"):
         guard = jaxuq.calibrate(
             DETECTOR, NEW, labels=NEW_LABELS, max_error=0.05, groups=groups
         )
@@ -142,15 +142,15 @@ def test_an_unknown_group_is_named_and_gets_the_cautious_answer(known, asked, tm
     guard = jaxuq.load(tmp_path / "guard")
     message = f"unknown groups {asked!r} is.*calibrated on {known!r}"
     guarded = jaxuq.guard(lambda x: jaxuq.Activations({}, x), guard)
-    with pytest.warns(UserWarning, match=message) as warned:
+    with pytest.warns(jaxuq.InputWarning, match=message) as warned:
         accepted, p_values, _, sets = answers(guard, TEST, asked)
     assert len(warned) == 4
     assert sets.all()
     assert not accepted.any()
     np.testing.assert_array_equal(p_values, 1)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(jaxuq.InputWarning, match=message):
         assert not guarded(TEST.logits, groups=asked).accepted.any()
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(jaxuq.InputWarning, match=message):
         reason = jaxuq.assess(guard, TEST, groups=asked).reason
     np.testing.assert_array_equal(reason, jaxuq.Reason.UNKNOWN_GROUP)
 
@@ -219,7 +219,7 @@ def test_intervals_follow_each_group():
     targets = (
         targets.T + (groups == 1) * np.random.default_rng(3).normal(0, 5, 2048)
     ).T
-    with pytest.warns(UserWarning, match="in group 2"):
+    with pytest.warns(jaxuq.InputWarning, match="in group 2"):
         guard = jaxuq.calibrate(detector, rows, labels=targets, groups=groups)
     low, high = jax.jit(jaxuq.interval)(guard, rows, groups=groups)
     inside = np.asarray((low <= targets) & (targets <= high))
@@ -227,11 +227,11 @@ def test_intervals_follow_each_group():
     for group, rank in enumerate((921, 920)):
         np.testing.assert_array_equal(inside[groups == group].sum(0), rank)
     assert np.isposinf(high[-5:]).all()
-    with pytest.warns(UserWarning, match="unknown groups 9"):
+    with pytest.warns(jaxuq.InputWarning, match="unknown groups 9"):
         assert np.isneginf(jaxuq.interval(guard, rows, groups=9)[0]).all()
 
     groups = np.arange(2048) % 400
-    with pytest.warns(UserWarning, match="shared threshold"):
+    with pytest.warns(jaxuq.InputWarning, match="shared threshold"):
         guard = jaxuq.calibrate(detector, rows, labels=targets, groups=groups)
     together = jaxuq.calibrate(detector, rows, labels=targets)
     chex.assert_trees_all_close(

@@ -111,7 +111,7 @@ def test_weights_take_no_rows_from_the_quantile_so_coverage_is_exact(detector):
         ([4] * 50, [150]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:A shared threshold")
+@pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # Of small groups
 def test_tuning_leaves_each_group_the_coverages_that_it_had(detector, sizes, left):
     groups, rows = np.repeat(np.arange(len(sizes)), sizes), slice(sum(sizes))
     guard = jaxuq.calibrate(
@@ -162,7 +162,7 @@ def test_small_groups_with_gaps_pool_their_targets(detector):
     groups = np.r_[np.zeros(60, int), np.arange(40) % 8 + 1]
     gaps = np.random.default_rng(0).random((100, 3)) < [0, 0.2, 0.4]
     held, y = HELD_OUT[:100], np.where(gaps, np.nan, TARGETS[:100])
-    with pytest.warns(UserWarning, match="A shared threshold"):
+    with pytest.warns(jaxuq.InputWarning, match="A shared threshold"):
         guard = jaxuq.calibrate(detector, held, labels=y, groups=groups)
     found = covered(jaxuq.interval(guard, held, groups=groups), y)[60:]
     expected = np.ceil(0.9 * ((~gaps[60:]).sum(0) + 1) - 1e-9)
@@ -211,7 +211,7 @@ def test_faults_are_named(detector):
         with pytest.raises(ValueError, match=message):
             fault()
     sparse = np.where(np.arange(400)[:, None] < [400, 400, 5], TARGETS, np.nan)
-    with pytest.warns(UserWarning, match="Output 2 has only 5 held-out targets"):
+    with pytest.warns(jaxuq.InputWarning, match="Output 2 has only 5 held-out targets"):
         low, _ = jaxuq.interval(calibrated(sparse), NEW)
     np.testing.assert_array_equal(np.isinf(low).all(0), [False, False, True])
 

@@ -61,10 +61,10 @@ def test_fitted_rows_are_noticed(detector, tmp_path):
         (jittered(TRAIN[:500]), "9.|100"),
         (half, "[456]."),
     ):
-        with pytest.warns(UserWarning, match=f"fitted on about ({share})%"):
+        with pytest.warns(jaxuq.InputWarning, match=f"fitted on about ({share})%"):
             jaxuq.calibrate(jaxuq.load(tmp_path / "detector"), rows)
     narrow = jaxuq.fit(bare(TRAIN), LABELS, jaxuq.MaxSoftmax())
-    with pytest.warns(UserWarning, match="fitted on about 100%"):
+    with pytest.warns(jaxuq.InputWarning, match="fitted on about 100%"):
         jaxuq.calibrate(narrow, bare(TRAIN[:500]))
 
 
@@ -72,10 +72,10 @@ def test_fitted_rows_are_noticed(detector, tmp_path):
 def test_copies_are_noticed(detector, copies):
     rows = NEW[np.arange(500) // copies]
     with pytest.warns(
-        UserWarning, match=f"500 held-out rows are copies of {500 // copies},"
+        jaxuq.InputWarning, match=f"500 held-out rows are copies of {500 // copies},"
     ):
         jaxuq.calibrate(detector, rows)
-    with pytest.warns(UserWarning, match="are copies of"):
+    with pytest.warns(jaxuq.InputWarning, match="are copies of"):
         jaxuq.calibrate(detector, jittered(rows))
 
 
@@ -104,7 +104,7 @@ def test_an_output_of_another_form_is_noticed(fitted, given):
             call(detector, rows)
             continue
         with pytest.warns(
-            UserWarning, match=f"on {fitted}, but these rows have {given}"
+            jaxuq.InputWarning, match=f"on {fitted}, but these rows have {given}"
         ):
             call(detector, rows)
 
@@ -114,7 +114,7 @@ def test_a_sigmoid_in_the_place_of_one_logit_is_noticed():
     detector = jaxuq.fit(jaxuq.Activations({}, odds), NEW_LABELS == 0, Recorder())
     for chance in (-np.abs(odds), special.expit(odds) / 5):
         jaxuq.score(detector, jaxuq.Activations({}, chance))
-    with pytest.warns(UserWarning, match="these rows have probabilities"):
+    with pytest.warns(jaxuq.InputWarning, match="these rows have probabilities"):
         jaxuq.score(detector, jaxuq.Activations({}, special.expit(odds)))
 
 
@@ -150,7 +150,7 @@ def test_copies_and_positions_stay_on_one_side():
         lambda x: x.reshape(100, 5, -1)[inputs], (NEW, NEW_LABELS)
     )
     rows = dataclasses.replace(rows, mask=np.tile(np.arange(5) < 4, (200, 1)))
-    with pytest.warns(UserWarning, match="400 held-out rows are copies of 200"):
+    with pytest.warns(jaxuq.InputWarning, match="400 held-out rows are copies of 200"):
         guard = jaxuq.fit_and_calibrate(rows, labels, Recorder(), groups=inputs % 2)
     fitted = np.isin(rows.logits[..., 0], guard._state["seen"]).sum(1)
     np.testing.assert_array_equal(np.bincount(fitted), [100, 0, 0, 0, 100])
@@ -196,7 +196,7 @@ def test_fitted_rows_are_noticed_when_rounded_or_far_from_zero(offset, dtype):
     train, new = (moved(x, offset) for x in (TRAIN[:5000], NEW))
     detector = jaxuq.fit(train, LABELS[:5000], jaxuq.MaxSoftmax())
     jaxuq.calibrate(detector, jax.tree.map(lambda x: x.astype(dtype), new))
-    with pytest.warns(UserWarning, match="fitted on about (9.|100)%"):
+    with pytest.warns(jaxuq.InputWarning, match="fitted on about (9.|100)%"):
         jaxuq.calibrate(detector, jax.tree.map(lambda x: x.astype(dtype), train[:500]))
 
 
@@ -222,9 +222,9 @@ def test_targets_in_other_units_are_noticed():
     for sound in (targets + 1, 1.5 * targets, noisy):
         jaxuq.calibrate(detector, rows, labels=sound)
     for other in (300 + 40 * targets, targets + 273, 40 * targets, targets / [1, 1000]):
-        with pytest.warns(UserWarning, match="in other units"):
+        with pytest.warns(jaxuq.InputWarning, match="in other units"):
             jaxuq.calibrate(detector, rows, labels=other)
-    with pytest.warns(UserWarning, match="in other units"):
+    with pytest.warns(jaxuq.InputWarning, match="in other units"):
         jaxuq.fit(train, 300 + 40 * fitted, jaxuq.LatentRegression())
 
 
@@ -239,5 +239,5 @@ def test_the_mean_of_skewed_targets_is_in_their_units_and_order(kind):
         }
         targets = mean * factors[kind][:, None]
         agreement.check_targets(targets, mean)  # A warning is an error here.
-        with pytest.warns(UserWarning, match="other units"):
+        with pytest.warns(jaxuq.InputWarning, match="other units"):
             agreement.check_targets(targets + 300, mean)

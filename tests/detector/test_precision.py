@@ -133,6 +133,6 @@ def test_byte_orders_and_wide_integers(dtype):
 )
 def test_features_that_float32_cannot_hold_are_named(change, message):
     rows = with_layers(change, TRAIN)
-    with pytest.warns(UserWarning, match=f"Layer '.' .*{message}") as seen:
+    with pytest.warns(jaxuq.InputWarning, match=f"Layer '.' .*{message}") as seen:
         jaxuq.fit(rows, LABELS, jaxuq.Mahalanobis())
     assert seen[0].filename == __file__

@@ -9,7 +9,6 @@ from support import blobs, curve
 import jaxuq
 from jaxuq._kinds.agreement import check_label_order, check_target_order
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 PRIORS = {
     "two": [1, 1],
     "many": [1] * 77,
@@ -48,16 +47,18 @@ def count_warnings(text, check, cases):
 def test_fit_and_calibrate_name_shuffled_labels():
     rows, labels = blobs(600)
     batches = [(rows[i::3], shuffled(labels)[i::3]) for i in range(3)]
-    with pytest.warns(UserWarning, match="no better than chance.*row order"):
+    with pytest.warns(jaxuq.InputWarning, match="no better than chance.*row order"):
         jaxuq.fit_batches(batches, jaxuq.MaxSoftmax())
     detector = jaxuq.fit(*blobs(seed=1), jaxuq.MaxSoftmax())
-    with pytest.warns(UserWarning, match="no better than chance.*row order"):
+    with pytest.warns(jaxuq.InputWarning, match="no better than chance.*row order"):
         jaxuq.calibrate(detector, rows, labels=shuffled(labels))
 
 
 def test_fit_names_shuffled_targets():
     rows, targets = curve(600, 0)
-    with pytest.warns(UserWarning, match="no better than chance on these targets"):
+    with pytest.warns(
+        jaxuq.InputWarning, match="no better than chance on these targets"
+    ):
         jaxuq.fit(rows, shuffled(targets), jaxuq.LatentRegression())
 
 
@@ -71,7 +72,7 @@ def test_shuffled_labels_are_found_however_imbalanced(name):
 def test_a_shuffled_stretch_is_located(name):
     labels, predicted = bayes(PRIORS[name], 3, 0)
     with pytest.warns(
-        UserWarning, match=r"chance.*from 7[45]% to (99|100)% of the way"
+        jaxuq.InputWarning, match=r"chance.*from 7[45]% to (99|100)% of the way"
     ):
         check_label_order(shuffled(labels, 6000), predicted)
 
@@ -120,5 +121,5 @@ def test_a_rare_class_that_is_swapped_is_told_from_one_that_is_missed(recall, ot
         check_label_order(labels, predicted)
         swap = np.arange(6)
         swap[[other, 5]] = 5, other
-        with pytest.warns(UserWarning, match=f"label 5 is column {other}"):
+        with pytest.warns(jaxuq.InputWarning, match=f"label 5 is column {other}"):
             check_label_order(swap[labels], predicted)

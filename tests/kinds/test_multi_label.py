@@ -69,7 +69,9 @@ def test_labels_that_could_be_one_hot_are_read_so():
     padded = jaxuq.Activations(rows.layers, rows.logits, ~first)
     assert isinstance(method_for(padded, labels), jaxuq.LatentDistances)
     assert isinstance(method_for(rows, labels), jaxuq.LatentDistances)
-    with pytest.warns(UserWarning, match="one class for each row, give class indices"):
+    with pytest.warns(
+        jaxuq.InputWarning, match="one class for each row, give class indices"
+    ):
         MULTI_LABEL.check_agreement(labels, rows.logits > 0)
 
 
@@ -142,7 +144,7 @@ def test_faults_are_named(arguments, message):
     ],
 )
 def test_labels_that_do_not_belong_are_noticed(labels, answers, message):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(jaxuq.InputWarning, match=message):
         MULTI_LABEL.check_agreement(labels, answers)
 
 

@@ -57,7 +57,7 @@ def test_one_column_that_is_no_logit():
     with pytest.raises(ValueError, match=r"from 0 to 1.*before the sigmoid"):
         jaxuq.fit(with_logits(rows, special.expit(rows.logits)), labels)
     logs = with_logits(rows, special.log_expit(rows.logits))
-    with pytest.warns(UserWarning, match="class 1 is never predicted"):
+    with pytest.warns(jaxuq.InputWarning, match="class 1 is never predicted"):
         jaxuq.fit(logs, labels, jaxuq.Margin())
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import METHODS, blobs, copied
+from support import METHODS, blobs, copied, each_method
 
 import jaxuq
 from jaxuq import _methods
@@ -34,6 +34,8 @@ EXEMPT = {
     "ranking": ["fdbd"],
     "dead_units": ["trust"],
 }
+# The peers are left to the slow set.
+OURS = "latent", "shared", "subspaces", "distances", "neighbors", "combined"
 ABOUT = {"merging": "update", "learning": "learn"}
 
 
@@ -42,7 +44,7 @@ def raw(detector, rows):
     return np.asarray(evaluate(detector, rows).scores.raw)
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=each_method(*OURS))
 def method(request):
     return METHODS[request.param]
 

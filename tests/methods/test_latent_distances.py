@@ -445,7 +445,7 @@ def test_repeated_rows_do_not_tighten_the_threshold():
 
 
 def test_20_rows_a_class_in_64_dimensions():
-    with pytest.warns(UserWarning, match=r"only 5\d training rows.*calibrate"):
+    with pytest.warns(jaxuq.InputWarning, match=r"only 5\d training rows.*calibrate"):
         detector = jaxuq.fit(*blobs(60, widths=(64,)))
     test, labels = blobs(512, seed=1, widths=(64,))
     assert jaxuq.accept(detector, test)[test.logits.argmax(1) == labels].mean() > 0.8
@@ -506,7 +506,7 @@ def test_five_rows_a_class_rank_errors_as_well_as_the_softmax():
         layers = {k: x + noise for k, x in found.layers.items()}
         return jaxuq.Activations(layers, found.logits), labels
 
-    with pytest.warns(UserWarning, match="rests on only"):
+    with pytest.warns(jaxuq.InputWarning, match="rests on only"):
         detector = jaxuq.fit(*noisy(50, 0))
     test, labels = noisy(2048, 1)
     right, softmax = test.logits.argmax(1) == labels, special.softmax(test.logits, 1)
@@ -518,7 +518,7 @@ def test_five_rows_a_class_rank_errors_as_well_as_the_softmax():
 
 
 def test_a_plain_fit_names_a_class_with_no_rows_and_trusts_the_logits_for_it():
-    with pytest.warns(UserWarning, match="class 1 has 0"):
+    with pytest.warns(jaxuq.InputWarning, match="class 1 has 0"):
         detector = jaxuq.fit(TRAIN[LABELS != 1], LABELS[LABELS != 1])
     rare = TEST.logits.argmax(1) == 1
     odds = special.logit(special.softmax(np.float64(TEST.logits), 1)[:, 1])
@@ -530,7 +530,7 @@ def test_a_plain_fit_names_a_class_with_no_rows_and_trusts_the_logits_for_it():
 
 def test_a_class_that_the_model_never_predicts_is_still_recognised():
     train, test = (with_logits(x, x.logits - [0, 50, 0]) for x in (TRAIN, TEST))
-    with pytest.warns(UserWarning, match="class 1 has 0"):
+    with pytest.warns(jaxuq.InputWarning, match="class 1 has 0"):
         detector = jaxuq.fit(train, LABELS)
     assert jaxuq.accept(detector, test)[TEST_LABELS == 1].mean() < 0.05
 

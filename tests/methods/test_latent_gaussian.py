@@ -132,7 +132,7 @@ def test_features_far_from_zero_rank_as_in_float64():
 def test_few_rows_warn_and_the_remedy_works(covariance):
     sample = functools.partial(blobs, widths=(64,), noise=0)
     with pytest.warns(
-        UserWarning, match=r"only 20 .* layer 'a'.*jaxuq\.calibrate"
+        jaxuq.InputWarning, match=r"only 20 .* layer 'a'.*jaxuq\.calibrate"
     ) as seen:
         detector = jaxuq.fit(*sample(60), jaxuq.LatentGaussian(covariance=covariance))
     assert seen[0].filename == __file__
@@ -176,7 +176,7 @@ def test_the_warning_follows_the_harm_and_not_the_rows_per_unit():
 
     with warnings.catch_warnings(action="error"):
         assert kept(narrow) > 0.7
-    with pytest.warns(UserWarning, match="too tight"):
+    with pytest.warns(jaxuq.InputWarning, match="too tight"):
         assert kept(wide) < 0.7
 
 

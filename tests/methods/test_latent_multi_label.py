@@ -178,7 +178,7 @@ def test_what_a_multi_label_model_lacks_is_named(fitted):
     with pytest.raises(ValueError, match=r"leave `per_class` out.*`groups`"):
         jaxuq.calibrate(fitted, HELD_OUT, per_class=True)
     squashed = jaxuq.Activations(HELD_OUT.layers, special.expit(HELD_OUT.logits))
-    with pytest.warns(UserWarning, match="outputs of sigmoids"):
+    with pytest.warns(jaxuq.InputWarning, match="outputs of sigmoids"):
         jax.eval_shape(lambda: jaxuq.score(fitted, squashed))
 
 

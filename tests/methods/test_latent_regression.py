@@ -309,7 +309,7 @@ def test_far_fewer_rows_than_units():
         curve(n, seed, shift, widths=(256,))
         for n, seed, shift in ((24, 0, 0), (200, 1, 0), (200, 2, 6))
     )
-    with pytest.warns(UserWarning, match="only 6 training rows.*calibrate"):
+    with pytest.warns(jaxuq.InputWarning, match="only 6 training rows.*calibrate"):
         detector = jaxuq.fit(rows, targets, METHOD)
     assert jaxuq.metrics.auroc(raw(detector, new), raw(detector, far)) > 0.95
     assert jaxuq.accept(detector, new).mean() > 0.6

@@ -110,7 +110,7 @@ def test_repeated_rows_do_not_tighten_the_threshold():
 
 
 def test_20_rows_a_class_in_64_dimensions():
-    with pytest.warns(UserWarning, match=r"only 1\d training rows.*calibrate"):
+    with pytest.warns(jaxuq.InputWarning, match=r"only 1\d training rows.*calibrate"):
         detector = fit(*blobs(60, widths=(64,)))
     test, labels = blobs(600, seed=1, widths=(64,))
     assert jaxuq.accept(detector, test)[test.logits.argmax(1) == labels].mean() > 0.8

@@ -23,7 +23,7 @@ def test_rotations_are_numpys():
 
 
 @pytest.mark.parametrize("turn", ["--angle=37.5", "--transpose"])
-@pytest.mark.filterwarnings("always::UserWarning")
+@pytest.mark.filterwarnings("always::jaxuq.InputWarning")
 def test_the_study(command, tiny, tmp_path, turn):
     printed = command(
         "rotation", *tiny, turn, "--epochs=2", "--step=90", f"--out={tmp_path}"

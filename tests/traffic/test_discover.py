@@ -200,7 +200,7 @@ def test_a_method_with_no_space_is_refused(function):
 
 
 def test_training_rows_as_held_out_rows_are_warned_of():
-    with pytest.warns(UserWarning, match="fitted on about 100%"):
+    with pytest.warns(jaxuq.InputWarning, match="fitted on about 100%"):
         jaxuq.discover(fitted(), HELD_OUT[:200], familiar(3000, 0)[0][:500])
 
 
