@@ -36,7 +36,8 @@ class Scores(NamedTuple):
         `MULTI_LABEL` those of no and yes, `[n, labels, 2]`. By default they come from
         the logits.
       support: Below 0 outside the support of the training data. From there on, `assess`
-        takes the probabilities towards those of a guess, and is half way at −1.5.
+        takes the probabilities towards those of a guess, and is half way at −1.5. Below
+        −1 a row is junk, which a calibrated detector rejects before any other.
       error_terms: For a regressor, `[n, outputs, terms]`: estimates of each error's
         size, none negative, whose sum is positive. It sets the widths of intervals, and
         `calibrate` weighs the terms if it has rows to spare. By default there is one,
