@@ -10,6 +10,7 @@ from jaxuq._active import diversity
 from jaxuq._core import checks, outputs
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._detector import path
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import score
 
@@ -77,7 +78,8 @@ def _scored(detector: Detector, pool: Pool) -> Iterator[_Rows]:
     scales: list[tuple[np.ndarray, np.float32]] = []
     for block in _blocks(pool, detector._signature):
         checks.check_finite(block, first, masks=masks)
-        count, layers = len(block.logits), [*block.layers.values()]
+        count, hidden = len(block.logits), path.admit(detector, block)[0].layers
+        layers = [*hidden.values()]
         layers = layers or [_unmasked(block.logits) if masks else block.logits]
         full = block if count == _BLOCK else block[np.arange(_BLOCK) % count]
         raw = np.asarray(score(detector, full, raw=True))[:count]

@@ -38,8 +38,10 @@ def capture(
         layer is a module's output, which misses a plain `relu(...)` after it: the next
         module's input, `"name:input"`, has that. The default is `"logits:input"`, the
         features that the classifier reads, and a few hidden layers spread over the
-        depth, with blocks in preference to their insides. A later release may choose
-        others: for a saved detector, pass `detector.layers`. `guard` does so itself.
+        depth, with blocks in preference to their insides. It also has `"input"`, the
+        floating-point arguments that the weights read as they are, with maps and
+        sequences summarised. A later release may choose others: for a saved detector,
+        pass `detector.layers`. `guard` does so itself.
       pool: How maps and sequences become `[n, width]`: `"mean"`, `"max"`, `"first"`,
         `"last"`, or a function of float32 `[n, positions, width]`, zero where padded,
         and a boolean mask `[n, positions]`. None keeps the positions, for a model with

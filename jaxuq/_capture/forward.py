@@ -21,6 +21,7 @@ from jaxuq._capture import (
     provenance,
 )
 from jaxuq._capture.adapters.adapter import Adapter
+from jaxuq._capture.inputs import layer as input_layer
 from jaxuq._capture.layers import head, selection
 from jaxuq._capture.layers.catalogue import LOGITS_INPUT, Catalogue, catalogue
 from jaxuq._capture.layers.products import Layer
@@ -29,7 +30,7 @@ from jaxuq._capture.reading import Part, Reader
 from jaxuq._capture.segments import Segments
 from jaxuq._capture.taps import tapping
 from jaxuq._core import checks, padding
-from jaxuq._core.types import Activations, InputError, PyTree, Tag
+from jaxuq._core.types import INPUT_LAYER, Activations, InputError, PyTree, Tag
 from jaxuq._data.weights import Fingerprint
 
 _STATIC = {"static": True}
@@ -192,6 +193,8 @@ def run(
     evaluate = functools.partial(evaluation.evaluate, real.program, weights + inputs)
     plan = collection.Plan(reader, chosen, output, settings.pool, leading, given)
     found = collection.collect(plan, evaluate, inputs)
+    if (x := _input(settings.patterns, plan, inputs)) is not None:
+        found = dataclasses.replace(found, layers={**found.layers, INPUT_LAYER: x})
     usage = None
     if options.widths is None:  # A guard compares no weights.
         values = [reader.value(name, part) for (name, _), part in plan.parts.items()]
@@ -199,12 +202,26 @@ def run(
     return found, _doubts(given, found, settings.pool is not None), Tag(usage)
 
 
+def _input(
+    patterns: tuple[str, ...] | None, plan: collection.Plan, inputs: list[jax.Array]
+) -> jax.Array | None:
+    """The layer `input`, if it is wanted and the model has none of its own so named."""
+    named = INPUT_LAYER in (patterns or ())
+    if plan.reader.known.parts(INPUT_LAYER) or not (named or patterns is None):
+        return None
+    if len(plan.leading) == 1:
+        return input_layer.of(plan.reader, inputs, plan.masks.positions, named=named)
+    if named:
+        raise input_layer.missing()
+    return None
+
+
 def _with_layers(
     read: Callable[[Settings], tuple[Trace, Reader]], settings: Settings
 ) -> tuple[Trace, Reader]:
     """A trace that has the layers which were asked for."""
     real, reader = read(settings)
-    patterns = settings.patterns or ()
+    patterns = [x for x in settings.patterns or () if x != INPUT_LAYER]
     for fallback in FALLBACKS:
         if other := fallback(settings, reader.known):
             with contextlib.suppress(InputError):

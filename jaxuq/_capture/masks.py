@@ -85,6 +85,11 @@ def warn_of_padding(batch: Batch, positions: Mapping[str, Sequence[Axis]]) -> No
         )
 
 
+def skips_padding(batch: Batch) -> bool:
+    """Whether the model seems to leave out some positions, by lengths or a mask."""
+    return any(_padded_axes(batch))
+
+
 def _other_axes(batch: Batch, value: Value) -> list[Axis] | None:
     """For a value with rows, its other axes that are longer than 1."""
     if len(rows := batch.axes(value.shape)) != 1:

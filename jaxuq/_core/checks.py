@@ -49,6 +49,10 @@ class Signature(NamedTuple):
                 raise InputError(f"`layers` names {name!r}. Choose among {known}.")
         return self._replace(widths=tuple(w for w in self.widths if w[0] in layers))
 
+    def without(self, layer: str) -> "Signature":
+        """With all the other layers."""
+        return self._replace(widths=tuple(w for w in self.widths if w[0] != layer))
+
 
 def named(activations: Activations) -> dict[str, Array]:
     """Each array, under the name that messages give it."""

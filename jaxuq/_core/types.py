@@ -10,6 +10,8 @@ import numpy as np
 Array = jax.Array | np.ndarray
 PyTree = Any
 
+INPUT_LAYER = "input"  # The name of the layer that holds the model's inputs.
+
 
 class InputError(ValueError):
     """A fault in what the user gave. The message names the cause and the fix."""
@@ -78,7 +80,8 @@ class Activations:
     fingerprint of the weights, which is no leaf and causes no compilation.
 
     Attributes:
-      layers: Each hidden layer's output by name, `[n, ..., width]`.
+      layers: Each hidden layer's output by name, `[n, ..., width]`. The one named
+        `"input"` is the model's input, of which the default methods keep statistics.
       logits: The unnormalised class scores, `[n, ..., classes]`, or a binary model's
         one logit. For a regressor, its predictions. None for an embedding model.
       mask: True at real positions, `[n, ...]`. Whatever the others hold is ignored.

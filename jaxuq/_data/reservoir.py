@@ -132,58 +132,84 @@ def _check_norms(activations: Activations) -> None:
             )
 
 
-def _local(
-    stream: Stream, summarize: Summarize, size: int, check: Callable[..., None]
-) -> tuple[_Slots, np.ndarray]:
-    """This process's sample, and its count of rows in each stratum."""
-    held, free = _slots(stream, summarize, stream.blank()).take(slice(0)), np.arange(0)
-    check(held, min(size, stream.known_rows or 0))
-    seen = np.zeros(stream.signature.classes + 1, np.int64)
-    for rows in stream:
-        waiting = _slots(stream, summarize, rows)
-        seen += np.bincount(waiting.stratum, minlength=len(seen))
-        if not stream.distributed:  # Processes must stop together, after the pass.
-            check(held, min(size, int(seen.sum())))
+def _whole(activations: Activations, labels: np.ndarray) -> tuple[Activations, Array]:
+    return activations, labels
+
+
+class Reservoir:
+    """At most `size` of a stream's rows, which are shaped like the `example`.
+
+    Memory follows the rows that came.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        size: int,
+        example: TrainingRows,
+        summarize: Summarize = _whole,
+        working: Working = lambda *_: 0,
+    ) -> None:
+        self._stream, self._size = stream, size
+        self._slots = functools.partial(_slots, stream, summarize)
+        free = free_bytes(stream, on_host=True)
+        self._check_memory = functools.partial(_check_memory, working, free)
+        self._held, self._free = self._slots(example).take(slice(0)), np.arange(0)
+        self._seen = np.zeros(stream.signature.classes + 1, np.int64)  # By stratum
+        self._check_memory(self._held, min(size, stream.known_rows or 0))
+
+    def update(self, rows: TrainingRows) -> None:
+        """Takes more of this process's rows."""
+        waiting = self._slots(rows)
+        self._seen += np.bincount(waiting.stratum, minlength=len(self._seen))
+        if (
+            not self._stream.distributed
+        ):  # Processes must stop together, after the pass.
+            self._check_memory(self._held, min(self._size, int(self._seen.sum())))
         while count := len(waiting.labels):
-            if not len(free):
-                capacity = len(held.labels)
-                wanted = stream.known_rows or 2 * capacity
-                if capacity < size + _SPARE:
-                    held = held.padded(
-                        min(max(wanted, capacity + count), size + _SPARE)
-                    )
-                free = np.setdiff1d(np.arange(len(held.labels)), _best(held, size))
-                held.stratum[free] = -1
-            slots, free = np.split(free, [count])
+            if not len(self._free):
+                self._make_room(count)
+            slots, self._free = np.split(self._free, [count])
             for target, source in zip(
-                *map(jax.tree.leaves, (held, waiting)), strict=True
+                *map(jax.tree.leaves, (self._held, waiting)), strict=True
             ):
                 target[slots] = source[: len(slots)]
             waiting = waiting.take(slice(len(slots), None))
-    return held.take(_best(held, size)), seen
+
+    def _make_room(self, count: int) -> None:
+        held, most = self._held, self._size + _SPARE
+        if (capacity := len(held.labels)) < most:
+            wanted = self._stream.known_rows or 2 * capacity
+            held = self._held = held.padded(min(max(wanted, capacity + count), most))
+        self._free = np.setdiff1d(np.arange(len(held.labels)), _best(held, self._size))
+        held.stratum[self._free] = -1
+
+    def finish(self) -> tuple[Sample, np.ndarray]:
+        """The rows, which are the same in every process, and their priorities."""
+        stream, size, seen = self._stream, self._size, self._seen
+        kept = self._held = self._held.take(_best(self._held, size))
+        if stream.distributed:
+            seen = stream.merge_processes(np.add, seen)
+            self._check_memory(kept, min(size, int(seen.sum())))
+            # Processes can exchange only arrays of one shape.
+            most = int(stream.merge_processes(np.maximum, np.int32(len(kept.labels))))
+            kept = stream.merge_processes(
+                functools.partial(_merge, size), kept.padded(most)
+            )
+        _check_norms(kept.activations)
+        weights = seen[kept.stratum] / np.bincount(kept.stratum)[kept.stratum]
+        sample = Sample(kept.activations, kept.labels, weights.astype(np.float32))
+        return sample, kept.priority
 
 
 def draw(
     stream: Stream,
     size: int,
-    summarize: Summarize = lambda x, y: (x, y),
+    summarize: Summarize = _whole,
     working: Working = lambda *_: 0,
 ) -> tuple[Sample, np.ndarray]:
-    """At most `size` rows, from one pass, and their priorities.
-
-    Every process gets the same rows. Memory follows the rows that came.
-    """
-    check = functools.partial(_check_memory, working, free_bytes(stream, on_host=True))
-    kept, seen = _local(stream, summarize, size, check)
-    if stream.distributed:
-        seen = stream.merge_processes(np.add, seen)
-        check(kept, min(size, int(seen.sum())))
-        # Processes can exchange only arrays of one shape.
-        most = int(stream.merge_processes(np.maximum, np.int32(len(kept.labels))))
-        kept = stream.merge_processes(
-            functools.partial(_merge, size), kept.padded(most)
-        )
-    _check_norms(kept.activations)
-    weights = seen[kept.stratum] / np.bincount(kept.stratum)[kept.stratum]
-    sample = Sample(kept.activations, kept.labels, weights.astype(np.float32))
-    return sample, kept.priority
+    """At most `size` rows, from one pass, and their priorities."""
+    reservoir = Reservoir(stream, size, stream.blank(), summarize, working)
+    for rows in stream:
+        reservoir.update(rows)
+    return reservoir.finish()

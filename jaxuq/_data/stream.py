@@ -9,7 +9,14 @@ import jax
 import numpy as np
 
 from jaxuq._core import checks, positions, sharding
-from jaxuq._core.types import Activations, Array, InputError, PyTree, fingerprint_of
+from jaxuq._core.types import (
+    INPUT_LAYER,
+    Activations,
+    Array,
+    InputError,
+    PyTree,
+    fingerprint_of,
+)
 from jaxuq._data import weights
 from jaxuq._data.audit import Audit
 from jaxuq._data.labels import Real, real_positions
@@ -33,6 +40,9 @@ class TrainingRows(NamedTuple):
         return TrainingRows(*chosen, self.device)
 
 
+Watch = Callable[[TrainingRows, np.ndarray], None]  # Takes rows, and their inputs.
+
+
 class Block(NamedTuple):
     """Rows of one group and device. The first `filled` are real, the rest zeros."""
 
@@ -50,7 +60,8 @@ class Stream:
     Attributes:
       output: What the model's output is.
       given: The shape of a row, taken from the first batch's chosen `layers`.
-      signature: Its shape as methods get it, where one logit has become two.
+      signature: Its shape as methods get it, where one logit has become two, and
+        without an input that is diverted.
       devices: How many of this process's devices hold rows.
       distributed: Whether other processes hold rows too.
       known_rows: How many rows there are at most, where that is known in advance.
@@ -75,6 +86,16 @@ class Stream:
         self.known_rows = len(self._real(*first)[1].flat) if one_batch else None
         self._rows: int | None = None
         self.fingerprint: weights.Fingerprint | None = None
+        self._watch: Watch | None = None
+
+    def divert_input(self, watch: Watch) -> None:
+        """Shows the layer `input` to `watch` in the first pass, and to nothing else."""
+        self._watch, self.signature = watch, self.signature.without(INPUT_LAYER)
+
+    def _hidden(self, rows: Activations) -> Activations:
+        """With just the layers that methods get."""
+        layers = {name: rows.layers[name] for name, _ in self.signature.widths}
+        return Activations(layers, rows.logits)
 
     def _check_weights(self, activations: Activations, first_row: int) -> None:
         found = fingerprint_of(activations)
@@ -159,13 +180,15 @@ class Stream:
             if self._rows is None:
                 checks.check_finite(rows, real.numbering[part], masks=self.output.masks)
                 if self._audit:
-                    self._audit.update(given, labels)
+                    self._audit.update(self._hidden(given), labels)
             rows = Activations(rows.layers, self.output.canonical(rows.logits))
             if labels is None:
                 labels = np.zeros(len(chosen), np.int32)
-            yield TrainingRows(
-                rows, labels, seen + np.arange(part.start, part.stop), device
-            )
+            position = seen + np.arange(part.start, part.stop)
+            found = TrainingRows(self._hidden(rows), labels, position, device)
+            if self._watch and self._rows is None:
+                self._watch(found, np.asarray(rows.layers[INPUT_LAYER]))
+            yield found
 
     def blank(self) -> TrainingRows:
         """One row of zeros."""

@@ -32,7 +32,7 @@ class Training(NamedTuple):
 
 
 def _projections(stream: SampledStream, audit: Audit) -> Projections:
-    layers = {name: np.zeros((0, width)) for name, width in stream.given.widths}
+    layers = {name: np.zeros((0, width)) for name, width in stream.signature.widths}
     width = projections.columns(layers, np.zeros((0, stream.given.classes))).shape[1]
     sketch = stream.merge_processes(projections.merged, audit.sampled_rows(width))
     return projections.finalize(sketch)

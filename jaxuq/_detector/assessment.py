@@ -132,7 +132,7 @@ def _p_correct_unscored(
     """For a sound row of a class that is always rejected, that class's accuracy."""
     if labelled.rejected_accuracy is None:
         return 0.0
-    total = rows.logits.max(1) + sum(x.sum(1) for x in rows.layers.values())
+    total = rows.logits.max(1) + sum(x.sum(1) for x in rows.every_layer.values())
     sound = jnp.isfinite(total) & (True if rows.mask is None else rows.mask)
     return jnp.where(sound, jnp.take(labelled.rejected_accuracy, predicted), 0)
 

@@ -12,6 +12,7 @@ from jaxuq._data.training import Training
 from jaxuq._detector.adjustments.clusters import Adaptation
 from jaxuq._detector.adjustments.standing import Adjustment
 from jaxuq._detector.calibration.record import Calibration
+from jaxuq._inputs.record import Inputs
 from jaxuq._methods import Method
 
 
@@ -30,6 +31,7 @@ class Detector:
     _calibration: Calibration | None = None
     _training: Training | None = None
     _adaptation: Adaptation | None = None
+    _inputs: Inputs | None = None  # Without it, a layer named `input` is a hidden one.
 
     @property
     def layers(self) -> dict[str, int]:

@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
 
 from jaxuq._core import checks
 from jaxuq._core.sharding import check_on_host
-from jaxuq._core.types import Activations, Array, InputError
+from jaxuq._core.types import INPUT_LAYER, Activations, Array, InputError
 from jaxuq._data.audit import Audit
 from jaxuq._data.sampled import SampledStream
 from jaxuq._data.source import Batches, Source
 from jaxuq._data.training import recorded
 from jaxuq._detector.detector import Detector
+from jaxuq._inputs.record import Watcher
 from jaxuq._methods import Method
 from jaxuq._methods.defaults import method_for_batches
 from jaxuq._methods.protocol import fit_state
@@ -93,11 +95,18 @@ def _check_method(method: Method | None) -> None:
         ) from error
 
 
+def _layers(method: Method, given: checks.Signature) -> list[str]:
+    """Those to read. The input is among them if the method wants it, or has no other."""
+    chosen = given.narrowed(method.layers)
+    wanted = method.reads_input or method._names(INPUT_LAYER) or len(chosen.widths) == 1
+    return [name for name, _ in chosen.widths if wanted or name != INPUT_LAYER]
+
+
 def _fit(batches: Source, method: Method | None, one_batch: bool = False) -> Detector:
     method = method or method_for_batches(batches.preview())
     activations, labels = batches.peek()
     labelled = labels is not None
-    columns = checks.signature_of(activations, method.output.any_rank).classes
+    given = checks.signature_of(activations, method.output.any_rank)
     del activations, labels  # They would be held for the whole fit.
     name = type(method).__name__
     if method.needs_labels and not labelled:
@@ -105,14 +114,20 @@ def _fit(batches: Source, method: Method | None, one_batch: bool = False) -> Det
             f"{name} needs labels. Pass them, or leave `method` out to detect novel "
             "inputs alone."
         )
-    if method.needs_logits != "nothing" and not columns:
+    if method.needs_logits != "nothing" and not given.classes:
         raise InputError(
             f"{name} needs logits, and there are none. To detect novel inputs alone, "
             f"leave the labels out, and the method. {checks.FOR_MARKS}"
         )
     audit = Audit(method.output, method.needs_layers, method.needs_logits)
-    stream = SampledStream(batches, method.layers, one_batch, method.output, audit)
+    layers = _layers(method, given)
+    stream = SampledStream(batches, layers, one_batch, method.output, audit)
+    watches = method.reads_input and INPUT_LAYER in layers and len(layers) > 1
+    watcher = Watcher(stream) if watches else None
     with jax.set_mesh(None):  # Each device works alone; `stream` recalls the mesh.
         state = fit_state(method, stream)
         training = recorded(stream, audit)
-    return Detector(method, stream.given, state, _training=training)
+        inputs = jax.tree.map(jnp.asarray, watcher and watcher.finish())
+    is_left_out = watches and inputs is None
+    signature = stream.given.without(INPUT_LAYER) if is_left_out else stream.given
+    return Detector(method, signature, state, _training=training, _inputs=inputs)

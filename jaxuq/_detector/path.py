@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxuq._core import checks, padding, positions, sharding
 from jaxuq._core.groups import Groups, of_rows
-from jaxuq._core.types import Activations, Array
+from jaxuq._core.types import INPUT_LAYER, Activations, Array
 from jaxuq._detector.detector import Detector, check_detector
 
 T = TypeVar("T")
@@ -20,11 +20,18 @@ Question = Callable[..., T]
 class Rows(NamedTuple):
     """Checked activations, with one leading axis. Every field is cut and sharded."""
 
-    layers: Mapping[str, Array]  # [n, width], just those that the detector reads
+    layers: Mapping[str, Array]  # [n, width], just those that the method reads
     logits: Array  # [n, columns]
     mask: Array | None  # [n]
     groups: Array | None = None  # [n], their ids
     scale: Array | None = None  # [n, columns], a regressor's own standard deviations
+    inputs: Array | None = None  # [n, width], if the detector has statistics of them
+
+    @property
+    def every_layer(self) -> dict[str, Array]:
+        """The layers as they were given, with the input among them."""
+        inputs = {} if self.inputs is None else {INPUT_LAYER: self.inputs}
+        return {**self.layers, **inputs}
 
 
 def run(
@@ -56,10 +63,9 @@ def admit(
     ids = None if groups is None else of_rows(groups, given.logits)
     if scale is not None:
         scale = checks.conform_scale(scale, activations.logits, given.logits)
-    rows, shape = (
-        Rows(given.layers, given.logits, given.mask, ids, scale),
-        given.logits.shape[:-1],
-    )
+    layers, shape = dict(given.layers), given.logits.shape[:-1]
+    inputs = None if detector._inputs is None else layers.pop(INPUT_LAYER)
+    rows = Rows(layers, given.logits, given.mask, ids, scale, inputs)
     if len(shape) != 1:
         rows = sharding.split_by_rows(rows) if shape else rows
         rows = padding.rearrange(lambda x: positions.flattened(x, shape), rows)
@@ -79,9 +85,10 @@ def _program(
     question: Question[T], settings: tuple[Hashable, ...], detector: Any, rows: Rows
 ) -> T:
     def ask(detector: Any, rows: Rows) -> T:
-        layers, logits = jax.tree.map(jnp.float32, (rows.layers, rows.logits))
+        arrays = rows.layers, rows.logits, rows.inputs
+        layers, logits, inputs = jax.tree.map(jnp.float32, arrays)
         mask = None if rows.mask is None else rows.mask != 0
-        rows = rows._replace(layers=layers, logits=logits, mask=mask)
+        rows = rows._replace(layers=layers, logits=logits, mask=mask, inputs=inputs)
         return question(detector, rows, *settings)
 
     if rows.logits.shape[0] == 0:  # An empty array cannot be indexed, even unused.

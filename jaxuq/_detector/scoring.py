@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 import jax
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from jaxuq._core import padding
 from jaxuq._core.groups import Groups, ids
-from jaxuq._core.types import Activations, Array, InputError, PyTree
+from jaxuq._core.types import INPUT_LAYER, Activations, Array, InputError, PyTree
 from jaxuq._detector import path
+from jaxuq._detector.adjustments import unusual_inputs
 from jaxuq._detector.adjustments.standing import Standing
 from jaxuq._detector.detector import (
     Detector,
@@ -69,6 +70,8 @@ def judge(detector: Detector, rows: Rows) -> Evaluation:
     logits = jnp.where(valid[:, None], logits, 0)
     state = replaced(detector._state, calibration.learned if calibration else None)
     found = scores_of(method, state, Activations(rows.layers, logits))
+    if detector._inputs is not None and rows.inputs is not None:
+        found = unusual_inputs.judged(method, found, detector._inputs, rows.inputs)
     standing = _adjusted(detector, rows, found, predicted_class)
     found = standing.scores
     for total in jax.tree.leaves((found.raw, found.errors, found.novelty)):
@@ -169,15 +172,58 @@ def accept(
     return path.run(_part, detector, activations, "verdict.accepted", groups=groups)
 
 
+def _column_margins(detector: Detector, rows: Rows, raw: bool) -> jax.Array:
+    assert detector._inputs is not None
+    assert rows.inputs is not None
+    margins = 1 - detector._inputs.limits.ratios(rows.inputs)
+    real = True if rows.mask is None else rows.mask[:, None]
+    margins = jnp.where(jnp.isfinite(margins) & real, margins, LOWEST)
+    return margins if raw else jax.nn.sigmoid(margins)
+
+
+def _column_names(detector: Detector, columns: Iterable[object] | bool) -> list[str]:
+    check_detector(detector)
+    if detector._inputs is None:
+        raise InputError(
+            "This detector has no statistics of the inputs. Fit a default method on "
+            f"32 rows or more that have a layer named {INPUT_LAYER!r} and a hidden one."
+        )
+    width = detector.layers[INPUT_LAYER]
+    names = [*map(str, range(width) if isinstance(columns, bool) else columns)]
+    if isinstance(columns, str) or len(names) != width or len(set(names)) != width:
+        raise InputError(
+            f"`columns` must be True, or {width} distinct names: one for each column "
+            f"of the layer {INPUT_LAYER!r}, in their order."
+        )
+    return names
+
+
 def explain(
-    detector: Detector, activations: Activations, *, raw: bool = False
+    detector: Detector,
+    activations: Activations,
+    *,
+    raw: bool = False,
+    columns: Iterable[object] | bool = False,
 ) -> dict[str, jax.Array]:
     """Each layer's part in the score, `[n]` by name. The least part is most to blame.
 
     For `LatentGaussian` the parts multiply to the score. With `raw` they are positions
     on the ramp instead: 0 at the percentile `alpha`, 1 at `beta`, and unbounded. For
     every other method the `raw` parts add up to the raw score.
+
+    Args:
+      detector: From `fit`, `calibrate` or `load`.
+      activations: The rows to explain.
+      raw: Give unsaturated parts.
+      columns: The names of the columns of the layer `"input"`, or True to number them.
+        The result then has those in the place of the layers. A table's column is 1 at
+        its training median, if `raw`, and below 0 past its limit. Otherwise it is the
+        sigmoid of that.
     """
+    if columns is not False:
+        names = _column_names(detector, columns)
+        margins = path.run(_column_margins, detector, activations, bool(raw))
+        return dict(zip(names, jnp.unstack(margins, axis=-1), strict=True))
     name = "scores.parts" if raw else "scores.score_parts"
     return path.run(_part, detector, activations, name)
 

@@ -102,6 +102,7 @@ def save(
         "calibration": trees.flatten(fields, "calibration", tensors),
         "training": trees.flatten(detector._training, "training", tensors),
         "adaptation": trees.flatten(detector._adaptation, "adaptation", tensors),
+        "inputs": trees.flatten(detector._inputs, "inputs", tensors),
         "monitor": trees.flatten(monitor, "monitor", tensors),
     }
     description = json.dumps(
@@ -236,19 +237,19 @@ def _detector(
     calibration: dict[str, Any] | None,
 ) -> Detector:
     chosen = method_json.restored(method, settings)
-    state, fields, training, adaptation = (
+    state, fields, *kept = (
         read(name, type(chosen).__module__)
-        for name in ("state", "calibration", "training", "adaptation")
+        for name in ("state", "calibration", "training", "adaptation", "inputs")
     )
     signature = Signature(
         tuple(sorted(layers.items())), classes, chosen.output.any_rank
     )
     if calibration is None:
-        return Detector(chosen, signature, state, None, training, adaptation)
+        return Detector(chosen, signature, state, None, *kept)
     _rename_learned(fields, {x: name for name, x in trees.saved_fields(state).items()})
     if version in calibration4.VERSIONS:
         calibrated = calibration4.upgraded(calibration, fields)
     else:
         request = Request(**calibration | {"given": tuple(calibration["given"])})
         calibrated = Calibration(request, **fields)
-    return Detector(chosen, signature, state, calibrated, training, adaptation)
+    return Detector(chosen, signature, state, calibrated, *kept)

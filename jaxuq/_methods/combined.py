@@ -122,6 +122,9 @@ class Combined(Method):
         object.__setattr__(self, "methods", tuple(methods))
         object.__setattr__(self, "weights", tuple(weights.tolist()))
 
+    def _names(self, layer: str) -> bool:
+        return super()._names(layer) or any(m._names(layer) for m in self.methods)
+
     def _raw(self, members: PyTree, activations: Activations) -> list[jax.Array]:
         pairs = zip(self.methods, members, strict=True)
         return [scores_of(m, state, activations).raw for m, state in pairs]

@@ -82,6 +82,7 @@ class LatentNeighbors(Method):
     rows: int = reservoir.ROWS
 
     bounded = True
+    reads_input = True
     needs_labels = False
     needs_logits = "nothing"
     protects_classes = True

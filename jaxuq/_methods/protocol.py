@@ -93,6 +93,10 @@ class Method(abc.ABC):
         NaN can reach no other row and stall no loop, False saves a copy of each layer.
       protects_classes: Whether `calibrate` raises the low scores of a predicted class
         that would otherwise lose most of its rows. Such a method gives no `score`.
+      reads_input: Whether the detector rejects rows whose layer `"input"` is past the
+        training inputs' limits. Such a method is `bounded`, and gives no `score`. No
+        method is shown that layer unless it is the only one, or, without this, unless
+        `layers` names it.
       rereads: Whether `fit_stream` makes more than one pass.
       tunable: Settings that the fit does not read, which `Detector.retune` may change.
     """
@@ -106,6 +110,7 @@ class Method(abc.ABC):
     needs_logits: ClassVar[LogitsNeed] = "order"
     needs_finite: ClassVar[bool] = True
     protects_classes: ClassVar[bool] = False
+    reads_input: ClassVar[bool] = False
     rereads: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ()
 
@@ -218,6 +223,10 @@ class Method(abc.ABC):
         """Whether this method's class overrides the function `name`."""
         return getattr(type(self), name) is not getattr(Method, name)
 
+    def _names(self, layer: str) -> bool:
+        """Whether its settings ask for this layer by name."""
+        return layer in (self.layers or ())
+
     def _working_values(self, rows: int, layers: int, classes: int) -> int:
         """How many floats `fit` holds beyond copies of the sample and of one layer."""
         return 0
@@ -276,12 +285,12 @@ def _zeroed(x: Array, keep: Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _zeroed_for_gradients(x: Array, keep: Array) -> Array:
+def zeroed_for_gradients(x: Array, keep: Array) -> Array:
     """`x` itself, but `_zeroed` where it is differentiated."""
     return x
 
 
-_zeroed_for_gradients.defjvp(
+zeroed_for_gradients.defjvp(
     lambda xs, tangents: (_zeroed(*xs), _zeroed(tangents[0], xs[1]))
 )
 
@@ -299,7 +308,7 @@ def _admitted(
         if method.layers is None or name in method.layers
     }
     valid = jnp.ones(activations.logits.shape[0], bool)
-    zeroed = _zeroed if method.needs_finite else _zeroed_for_gradients
+    zeroed = _zeroed if method.needs_finite else zeroed_for_gradients
     for name, x in layers.items():
         if method.needs_layers:
             in_range = jnp.square(x).sum(1) < LARGEST_NORM**2

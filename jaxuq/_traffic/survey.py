@@ -121,7 +121,8 @@ def _held_out(
 
 
 def _real(rows: path.Rows) -> Activations:
-    layers, logits, mask, *_ = jax.tree.map(to_host, rows)
+    arrays = rows.every_layer, rows.logits, rows.mask
+    layers, logits, mask = jax.tree.map(to_host, arrays)
     real = np.ones(len(logits), bool) if mask is None else mask != 0
     return jax.tree.map(as_float32, Activations(layers, logits)[real])
 

@@ -84,8 +84,8 @@ def define(values: flags.FlagValues) -> None:
     }
     values.define_each(flags.DEFINE_string, _BENCHMARK | _FILES | common)
     flags.DEFINE_list("layers", None, "Your arrays to use. By default, all.", values)
-    text = "Read the layers that capture picks by default, in the first four problems."
-    flags.DEFINE_bool("captured", False, text, values)
+    text = "In the first four problems, read capture's default layers, not every one."
+    flags.DEFINE_bool("captured", True, text, values)
     study_flags.define_development(values)
 
 

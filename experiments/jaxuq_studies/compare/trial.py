@@ -37,6 +37,11 @@ class LabelledRows(NamedTuple):
         return self.labels != NOVEL
 
 
+def hidden(rows: Activations) -> dict[str, Array]:
+    """The layers that peers read: all but the input."""
+    return {name: x for name, x in rows.layers.items() if name != "input"}
+
+
 class Head(NamedTuple):
     """A model's last linear layer, and the name of the hidden layer that it reads."""
 

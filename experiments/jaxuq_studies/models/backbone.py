@@ -103,6 +103,18 @@ def encode(
     return jax.device_get(forward(images))
 
 
+def summary(images: np.ndarray) -> np.ndarray:
+    """The layer `input` that `capture` gives a `ResNet18`, without running one."""
+    convolution = nn.Conv(1, (1, 1))
+    weights = convolution.init(jax.random.key(0), images[:1])
+
+    def call(model: nn.Module, x: jax.Array) -> None:
+        model(x)
+
+    forward = capture(convolution, weights, layers="input", call=call, batch_size=256)
+    return np.asarray(forward(images).layers["input"])
+
+
 def features(weights: Mapping[str, np.ndarray], grey: np.ndarray) -> np.ndarray:
     """The four stages side by side, for `[n, height, width]` images from 0 to 1."""
     layers = encode(weights, grey[..., None], _GREY_SIDE).layers
@@ -110,13 +122,17 @@ def features(weights: Mapping[str, np.ndarray], grey: np.ndarray) -> np.ndarray:
 
 
 class Probe(nn.Module):
-    """A linear classifier on the last stage of `features`. All four are its layers."""
+    """A linear classifier on the last stage of `features`.
+
+    Its layers are the four stages and, if a `summary` follows them, `input`.
+    """
 
     classes: int
     last = "stage4"
 
     @nn.compact
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> Activations:
-        parts = jnp.split(x, np.cumsum(WIDTHS[:-1]), axis=1)
-        layers = dict(zip(LAYERS, parts, strict=True))
-        return Activations(layers, dense(parts[-1], self.classes, "output"))
+        *stages, rest = jnp.split(x, np.cumsum(WIDTHS), axis=1)
+        layers = dict(zip(LAYERS, stages, strict=True))
+        layers |= {"input": rest} if rest.shape[1] else {}
+        return Activations(layers, dense(stages[-1], self.classes, "output"))

@@ -108,6 +108,7 @@ def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFra
         np.abs(f - y) for f in (first.logits, mean, head[:, :1])
     )
     rigidities = llpr(np.asarray(first.layers[max(first.layers)]), train, _RIDGES)
+    first = Activations({**first.layers, "input": x}, first.logits)
     detector = jaxuq.fit(first[train], y[train], jaxuq.LatentRegression())
     detector = jaxuq.calibrate(detector, first[held], labels=y[held])
     low, high = jax.device_get(jaxuq.interval(detector, first, COVERAGE))

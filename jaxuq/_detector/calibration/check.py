@@ -45,7 +45,7 @@ def _inspect(
     """Columns that are NaN unless finite; forms; and what tests for leakage read."""
     columns = jax.tree.map(
         lambda x: jnp.where(jnp.isfinite(x).all(1, keepdims=True), 0, jnp.nan),
-        Activations(rows.layers, output.canonical(rows.logits)),
+        Activations(rows.every_layer, output.canonical(rows.logits)),
     )
     hashes = copies.fingerprints(rows.layers, rows.logits)
     hashed = copies.columns(rows.layers, rows.logits)

@@ -91,6 +91,7 @@ class LatentDistances(ByClass):
     patches: int = 64
 
     bounded = True
+    reads_input = True
     needs_finite = False
     protects_classes = True
     _rare_choices = ("error", "reject", "warn")

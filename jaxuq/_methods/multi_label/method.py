@@ -149,6 +149,7 @@ class LatentMultiLabel(Method):
     landmarks: int = 1024
 
     bounded = True
+    reads_input = True
     needs_logits = "values"
     needs_finite = False
     protects_classes = True

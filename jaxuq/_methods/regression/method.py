@@ -121,6 +121,7 @@ class LatentRegression(Method):
     rows: int = reservoir.ROWS
 
     bounded = True
+    reads_input = True
     output = REGRESSION
 
     def __post_init__(self) -> None:

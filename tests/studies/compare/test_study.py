@@ -89,7 +89,7 @@ def test_a_method_is_measured_again_if_its_settings_change(
 
 def test_captured_layers_end_in_the_same_one(command, flags, tmp_path):
     found = []
-    for more in ([], ["--captured"]):
+    for more in (["--nocaptured"], []):
         command(*flags, "--methods=knn1,mixture", *more)
         found.append(pd.read_csv(tmp_path / "compare.csv", index_col="method"))
     reported, captured = (rows["auroc_ood"] for rows in found)
@@ -130,7 +130,7 @@ def test_held_out_images_are_known_and_not_tested(flags, tiny, tmp_path):
     _, held_out, test, *_ = mnist.trial("cnn", dataset, 1, tmp_path)
     assert held_out.known.all()
     assert len(held_out.labels) == -(-(dataset.test.labels != 1).sum() // 4)
-    both = np.vstack([x.activations.layers["dense"] for x in (held_out, test)])
+    both = np.vstack([x.activations.layers["logits:input"] for x in (held_out, test)])
     assert len(both) == len(np.unique(both, axis=0)) == 400
 
 

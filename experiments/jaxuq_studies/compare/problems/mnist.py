@@ -76,7 +76,7 @@ class Library:
                 Split(self._features(dataset, name, pixels[:rows]), labels[:rows])
                 for name, rows, (pixels, labels) in pairs
             )
-            dataset = Dataset(train, test, (sum(backbone.WIDTHS),))
+            dataset = Dataset(train, test, train.images.shape[1:])
         return development(dataset) if developing else dataset
 
     def junk(self, data: str, developing: bool = False) -> np.ndarray:
@@ -116,7 +116,8 @@ class Library:
             folder / f"{name}.safetensors",
             lambda: {"features": backbone.features(weights, grey)},
         )
-        return load_arrays(path)["features"]
+        stages = load_arrays(path)["features"]
+        return np.hstack([stages, backbone.summary(grey[..., None])])
 
 
 def development(dataset: Dataset) -> Dataset:
@@ -132,14 +133,14 @@ def trial(
     dataset: Dataset,
     label: int,
     out: Path,
-    captured: bool = False,
+    captured: bool = True,
     junk_inputs: np.ndarray | None = None,
     shifted_inputs: Callable[[np.ndarray], dict[str, np.ndarray]] = lambda _: {},
 ) -> Trial:
     """The activations of the problem `name`, trained without the class `label`.
 
     The network is kept under `out`, where `jaxuq paper` would keep it. Its layers are
-    those that it reports, or if `captured` those that `capture` picks by default. The
+    those that `capture` picks by default, or unless `captured` those it reports. The
     ResNet's stages are captured either way. The held-out rows are a quarter of the
     known classes' test images, which are then not tested.
     """

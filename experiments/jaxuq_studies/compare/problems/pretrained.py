@@ -71,6 +71,13 @@ def sampled(corpus: Corpus, rows: int, split: int, developing: bool) -> Corpus:
     return corpus._replace(parts=parts)
 
 
+def _with_input(rows: Activations, inputs: np.ndarray) -> Activations:
+    """With the layer `input`, which `capture` gives for images and not for text."""
+    if inputs.ndim == 1:
+        return rows
+    return Activations({**rows.layers, "input": backbone.summary(inputs)}, rows.logits)
+
+
 @dataclasses.dataclass(frozen=True)
 class Library:
     """Where the models and the data are, and a `cache` folder for activations."""
@@ -124,11 +131,12 @@ class Library:
             used = corpora.development(corpus, problem.tuned) if developing else corpus
         encode, last, key = self._encoder(name, corpus if problem.tuned else whole)
         found = cached(self._path(name, *key), lambda: encode(whole.inputs))
+        found = _with_input(found, whole.inputs)
 
         def encoded(what: str, inputs: np.ndarray) -> Activations:
             digest = hashlib.sha256(inputs.data).hexdigest()
             path = self._path(f"{name}_{what}", *key, digest)
-            return cached(path, lambda: encode(inputs))
+            return _with_input(cached(path, lambda: encode(inputs)), inputs)
 
         seed = int(developing)
         if problem.data == "cifar100":

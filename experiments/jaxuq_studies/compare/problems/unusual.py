@@ -15,7 +15,7 @@ from jaxuq_studies.compare.trial import Head, LabelledRows, Trial
 from jaxuq_studies.data import corpora, junk, shifts, sources, unusual
 from jaxuq_studies.data.corpora import NOVEL, Corpus
 from jaxuq_studies.data.datasets import Split
-from jaxuq_studies.models.model import CNN, MLP, activations
+from jaxuq_studies.models.model import CNN, MLP
 from jaxuq_studies.models.networks import Trainer, store_for
 from jaxuq_studies.models.training import Recipe
 
@@ -122,15 +122,16 @@ class Library:
     def _network(
         self, name: str, corpus: Corpus
     ) -> tuple[Callable[[np.ndarray], jaxuq.Activations], Head]:
-        """The trained network as a function of inputs, and its last linear layer."""
+        """The trained network with `capture`'s default layers, and its last layer."""
         problem, rows = PROBLEMS[name], corpus.rows("train")
         model = problem.model(len(corpus.classes))
         store = store_for(self.cache, corpus.digest(), 0, problem.recipe, ()) / name
         train = Split(corpus.inputs[rows].reshape(len(rows), -1), corpus.labels[rows])
         params = next(Trainer(model, problem.recipe, 0, store).members(train, 1)).params
 
-        def forward(inputs: np.ndarray) -> jaxuq.Activations:
-            flat = inputs.reshape(len(inputs), -1)
-            return jax.device_get(activations(model, params, flat))
+        captured = jaxuq.capture(model, params, call=lambda model, x: model(x).logits)
 
-        return forward, Head(model.last, **params["params"]["output"])
+        def forward(inputs: np.ndarray) -> jaxuq.Activations:
+            return jax.device_get(captured(inputs.reshape(len(inputs), -1)))
+
+        return forward, Head("logits:input", **params["params"]["output"])

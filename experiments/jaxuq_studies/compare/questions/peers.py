@@ -12,7 +12,7 @@ from jaxuq_studies.annotations import Array
 from jaxuq_studies.compare import resume
 from jaxuq_studies.compare.experiment import Experiment
 from jaxuq_studies.compare.questions.ranking import QUESTIONS, aurocs, ranks
-from jaxuq_studies.compare.trial import LabelledRows
+from jaxuq_studies.compare.trial import LabelledRows, hidden
 from jaxuq_studies.holdout import detectors
 
 # For GEN: OpenOOD's exponents, and its counts with smaller ones. Defaults come first.
@@ -85,7 +85,7 @@ def _logits_as_layer(rows: LabelledRows) -> LabelledRows:
 def trust(method: str, experiment: Experiment) -> Iterator[resume.Row]:
     """On the hidden layer that suits the held-out rows, and on the logits."""
     train, held_out, test, last, *_ = experiment.trial()
-    layers = dict.fromkeys([last, *train.activations.layers])
+    layers = dict.fromkeys([last, *hidden(train.activations)])
     best = _best((experiment.fitted(method, layers=x) for x in layers), held_out)
     yield {"method": method, "case": min(best.layers), **ranks(best, test)}
     detector = detectors.fitted(method, *_logits_as_layer(train), "logits")

@@ -11,7 +11,7 @@ import jaxuq
 from jaxuq import Activations, InputError
 from jaxuq_studies.compare import resume
 from jaxuq_studies.compare.experiment import KEEP, Experiment
-from jaxuq_studies.compare.trial import LabelledRows, Trial
+from jaxuq_studies.compare.trial import LabelledRows, Trial, hidden
 from jaxuq_studies.reporting import tables
 
 _ROWS, _MOST_FRESH = 2000, 2048
@@ -75,7 +75,7 @@ def _adadetect(held_out: Activations, drawn: Draw) -> dict[str, np.ndarray]:
         raise InputError("AdaDetect needs `pip install scikit-learn`.") from error
 
     def features(rows: Activations) -> np.ndarray:
-        return np.hstack([x for _, x in sorted(rows.layers.items())])
+        return np.hstack([x for _, x in sorted(hidden(rows).items())])
 
     nulls = np.random.default_rng(0).permutation(features(held_out))
     x = np.vstack([nulls, features(drawn.traffic)])

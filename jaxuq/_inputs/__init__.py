@@ -1,0 +1,1 @@
+"""Statistics of a model's inputs, which show what its first layer throws away."""

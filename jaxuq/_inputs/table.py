@@ -1,0 +1,74 @@
+"""Inputs whose columns each have a meaning, and a range, of their own."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxuq._core.naming import saved_as
+from jaxuq._core.types import Array
+from jaxuq._inputs import limits
+from jaxuq._inputs.limits import Excess
+
+_SLACK = 0.5  # Beyond a column's usual values, in their span
+_TOLERANCE = 0.1  # Beyond its extremes, in their span
+_FAMILIAR = 0.99  # The least share of left-out rows within every column's limits
+_RADIUS_SLACK = 4
+
+
+@saved_as("inputs.Table")
+class Table(NamedTuple):
+    """A limit on either side of each column, and one on the whole row."""
+
+    centre: Array  # [columns]
+    below: Array  # [columns], how far each limit is from the centre
+    above: Array  # [columns]
+    unit: Array  # [columns]
+    radius_limit: Array  # [1]
+
+    def ratios(self, x: Array) -> jax.Array:
+        """How far each column lies towards its limit, which is at 1, `[n, columns]`."""
+        offsets = x - self.centre[None]
+        return jnp.maximum(offsets / self.above[None], -offsets / self.below[None])
+
+    def excess(self, x: Array) -> Excess:
+        """A model may well be right about a row that has one odd column."""
+        radius = limits.radius(x, self.centre, self.unit)
+        junk = limits.past(radius / self.radius_limit)
+        return Excess(jnp.maximum(junk, limits.past(self.ratios(x).max(1))), junk)
+
+
+def _spans(ends: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Each column's range. One that seldom varies borrows the least of the others'."""
+    spans, varies = ends[1] - ends[0], usual[1] > usual[0]
+    lenders = spans[varies] if varies.any() else spans[spans > 0]
+    borrowed = np.maximum(min(lenders, default=1), np.abs(ends).max(0))
+    return np.where(varies, spans, np.maximum(spans, borrowed))
+
+
+def _reach(centre: np.ndarray, ends: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """From the centre down and up to the limits, `[2, columns]`."""
+    usual, sides = usual.clip(*ends), np.array([[-1], [1]])
+    by_ends = sides * (ends - centre) + _TOLERANCE * _spans(ends, usual)
+    by_usual = sides * (usual - centre) + _SLACK * (usual[1] - usual[0])
+    return np.maximum(by_ends, by_usual).clip(limits.TINY)
+
+
+def fit(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> Table:
+    """From a sample, and each column's two most extreme values in all rows.
+
+    Without the most extreme, the limits are those that a row would meet if it had been
+    left out. Where many rows would pass them, as with rare words, all are widened.
+    """
+    ends, inner_ends = np.stack([least, greatest], 1).astype(np.float64)
+    low, centre, high = np.quantile(x, [limits.RARE, 0.5, 1 - limits.RARE], axis=0)
+    usual = np.stack([low, high])
+    below, above = _reach(centre, inner_ends, usual)
+    left_out = np.maximum((x - centre) / above, (centre - x) / below).max(1)
+    widening = max(np.quantile(left_out, _FAMILIAR), 1)
+    below, above = widening * _reach(centre, ends, usual)
+    inner = usual.clip(*inner_ends)
+    unit = np.where(inner[1] > inner[0], high - low, _spans(ends, inner))
+    limit = limits.radius_limit(x, centre, unit, _RADIUS_SLACK)
+    return Table(*(a.astype(np.float32) for a in (centre, below, above, unit, limit)))
