@@ -196,7 +196,6 @@ class Reservoir:
             kept = stream.merge_processes(
                 functools.partial(_merge, size), kept.padded(most)
             )
-        _check_norms(kept.activations)
         weights = seen[kept.stratum] / np.bincount(kept.stratum)[kept.stratum]
         sample = Sample(kept.activations, kept.labels, weights.astype(np.float32))
         return sample, kept.priority
@@ -212,4 +211,6 @@ def draw(
     reservoir = Reservoir(stream, size, stream.blank(), summarize, working)
     for rows in stream:
         reservoir.update(rows)
-    return reservoir.finish()
+    sample, priorities = reservoir.finish()
+    _check_norms(sample.activations)
+    return sample, priorities

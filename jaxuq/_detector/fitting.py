@@ -96,7 +96,7 @@ def _check_method(method: Method | None) -> None:
 
 
 def _layers(method: Method, given: checks.Signature) -> list[str]:
-    """Those to read. The input is among them if the method wants it, or has no other."""
+    """Those to read. The input is one if the method wants it, or has no other."""
     chosen = given.narrowed(method.layers)
     wanted = method.reads_input or method._names(INPUT_LAYER) or len(chosen.widths) == 1
     return [name for name, _ in chosen.widths if wanted or name != INPUT_LAYER]

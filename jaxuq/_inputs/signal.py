@@ -34,7 +34,7 @@ class Signal(NamedTuple):
     centre: Array  # [columns]
     unit: Array  # [columns]
     radius_limit: Array  # [1]
-    pairs: Array  # [columns − lag], the weight of each column and its neighbour
+    pairs: Array  # [columns − lag], of each column and its neighbour. They sum to 1.
     least_correlation: Array  # [1]
     least_roughness: Array  # [1]
 
@@ -56,8 +56,11 @@ class Signal(NamedTuple):
 def _texture(x: Array, pairs: Array) -> tuple[Array, Array]:
     """Within each row, neighbours' mean squared difference, and their correlation."""
     lag = x.shape[1] - len(pairs)
-    roughness = ((x[:, lag:] - x[:, :-lag]) ** 2 * pairs[None]).mean(1)
-    return roughness, (1 - roughness / (2 * x.var(1) + limits.TINY)).clip(0)
+    # On a CPU, a product is ten times as quick here as a weighted sum.
+    roughness = (x[:, lag:] - x[:, :-lag]) ** 2 @ pairs
+    variance = x.var(1)
+    share = roughness / (2 * x.__array_namespace__().where(variance > 0, variance, 1))
+    return roughness, (1 - share).clip(0)
 
 
 def _correlations(centred: np.ndarray, variance: np.ndarray, lag: int) -> np.ndarray:
@@ -66,6 +69,7 @@ def _correlations(centred: np.ndarray, variance: np.ndarray, lag: int) -> np.nda
     return 2 * products / (variance[lag:] + variance[:-lag] + limits.TINY)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Rows too large to square are a table.
 def fit(x: np.ndarray) -> Signal | None:
     """From a sample. None if its rows are no signals."""
     if x.shape[1] < _FEWEST_COLUMNS:
@@ -77,13 +81,13 @@ def fit(x: np.ndarray) -> Signal | None:
     by_lag = {lag: _correlations(centred, variance, lag) for lag in lags}
     # At a lag short of the channels, one pair in each pixel reaches into the next.
     lag = max(lags, key=lambda k: np.quantile(by_lag[k], 1 / (_MOST_CHANNELS + 1)))
-    if np.median(by_lag[lag]) < _ALIKE:
+    if not np.median(by_lag[lag]) > _ALIKE:
         return None
     floored = variance + _VARIANCE_FLOOR * variance.mean()
     shares = (variance[lag:] + variance[:-lag]) / (floored[lag:] + floored[:-lag])
     alike = 1 - shares * (1 - by_lag[lag])  # Columns that hardly vary are alike.
     pairs = (alike > _SEAM * np.median(alike)).astype(np.float32)
-    pairs /= pairs.mean()
+    pairs /= pairs.sum()
     roughness, correlation = _texture(x, pairs)
     if np.median(correlation) < _ALIKE:
         return None

@@ -70,5 +70,6 @@ def fit(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> Table:
     below, above = widening * _reach(centre, ends, usual)
     inner = usual.clip(*inner_ends)
     unit = np.where(inner[1] > inner[0], high - low, _spans(ends, inner))
+    unit = unit.clip(limits.TINY)
     limit = limits.radius_limit(x, centre, unit, _RADIUS_SLACK)
     return Table(*(a.astype(np.float32) for a in (centre, below, above, unit, limit)))

@@ -54,7 +54,7 @@ def summarized(use: Use, x: jax.Array, masks: Sequence[jax.Array]) -> jax.Array:
     """
     x = _arranged(use, x)
     if use.kind == "columns":
-        return x.reshape(len(x), math.prod(use.shape))
+        return x.reshape(x.shape[0], math.prod(use.shape))
     real = pooling.real_positions("input", x.shape, masks)[..., None]
     x = jnp.where(real, x, 0)
     mean = _mean(x, real)
@@ -62,9 +62,9 @@ def summarized(use: Use, x: jax.Array, masks: Sequence[jax.Array]) -> jax.Array:
     variance = _mean(jnp.square(offsets), real)
     columns = [mean, jnp.sqrt(variance + _TINY)]
     if use.kind == "map":
-        flat = jnp.square(_ROUNDING * mean).sum(1) + _TINY
+        total = (variance + jnp.square(_ROUNDING * mean)).sum(1)
         shared = (variance - _roughness(x, real) / 2).sum(1)
-        correlation = shared / (variance.sum(1) + flat)
+        correlation = shared / jnp.where(total > 0, total, 1)
         columns.append(jnp.log(jnp.maximum(correlation, _LEAST_CORRELATION))[:, None])
     return jnp.hstack(columns)
 

@@ -106,9 +106,10 @@ def _use(batch: Batch, number: int, path: Path) -> Use | None:
     others = [i for i in range(len(view.shape)) if i != rows]
     shape = tuple(view.shape[i] for i in others)
     summed = _feature_axis(product, operand)
-    if not is_map and summed is not None:
-        if operand.size == batch.size * operand.shape[summed]:
-            return Use(number, "columns", shape, None, rows)
+    is_flat = summed is not None and operand.size == batch.size * operand.shape[summed]
+    # A sequence that happens to have one position is still a sequence.
+    if is_flat and not is_map and min(len(values[0].shape), len(operand.shape)) < 3:
+        return Use(number, "columns", shape, None, rows)
     family = axes.Families(steps).of
     read = None if summed is None else family((operand, summed))
     channels = next(
