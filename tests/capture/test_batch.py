@@ -39,7 +39,7 @@ def test_time_is_not_taken_for_the_batch(batch_first):
     variables = jax.tree.map(lambda w: w / 4, init(model, x))
     forward = jaxuq.capture(model, variables, mask=lambda x: x[..., 0] > 0)
     every = forward(given(x))
-    assert set(every.layers) == {"stem", "rnn", "logits:input"}
+    assert set(every.layers) == {"stem", "rnn", "logits:input", "input"}
     stem = (
         x @ variables["params"]["stem"]["kernel"] + variables["params"]["stem"]["bias"]
     )

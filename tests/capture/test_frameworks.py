@@ -119,7 +119,7 @@ def test_listing_is_in_order_and_needs_only_shapes(model):
 
 
 def test_default_skips_logits_and_dropout(model):
-    assert names(jaxuq.capture(*model), X) == {"norm", "logits:input"}
+    assert names(jaxuq.capture(*model), X) == {"norm", "logits:input", "input"}
 
 
 def test_the_default_has_what_the_classifier_reads(model):
@@ -389,7 +389,7 @@ def test_equinox_model_is_not_changed():
 def test_equinox_mlp():
     model = build(lambda: eqx.nn.MLP(4, 4, 4, depth=2, key=KEY))
     rows, first = jaxuq.capture(model)(X), model.layers[0]
-    assert set(rows.layers) == {"layers/0", "layers/1", "logits:input"}
+    assert set(rows.layers) == {"layers/0", "layers/1", "logits:input", "input"}
     close(rows.layers["layers/0"], X @ first.weight.T + first.bias)
 
 

@@ -37,7 +37,7 @@ def test_layers_are_named_after_weights_and_taken_after_the_activation(apply, ro
     x = X[:rows]
     assert list(jaxuq.list_layers(apply, MLP, inputs=x)) == ["0/w", "1/w", "2/w", "3/w"]
     found = jaxuq.capture(apply, MLP)(x)
-    assert set(found.layers) == {"0/w", "1/w", "2/w", "logits:input"}
+    assert set(found.layers) == {"0/w", "1/w", "2/w", "logits:input", "input"}
     for i, layer in enumerate(MLP[:-1]):
         x = np.asarray(jax.nn.gelu(x @ layer["w"] + layer["b"]))
         close(found.layers[f"{i}/w"], x)
@@ -47,7 +47,7 @@ def test_layers_are_named_after_weights_and_taken_after_the_activation(apply, ro
 
 def test_a_function_may_close_over_its_weights():
     layers = jaxuq.capture(lambda x: perceptron(MLP, x))(X).layers
-    assert set(layers) == {"dot#0", "dot#1", "dot#2", "logits:input"}
+    assert set(layers) == {"dot#0", "dot#1", "dot#2", "logits:input", "input"}
     close(layers["dot#1"], jaxuq.capture(perceptron, MLP)(X).layers["1/w"])
 
 
@@ -105,7 +105,12 @@ def test_tap_names_a_layer_anywhere():
     close(rows.layers["doubled"], 2 * X)
     close(rows.layers["step@0"], np.tanh(2 * X @ w[0]))
     close(rows.layers["step@1"] @ w[0], logits)
-    assert names(jaxuq.capture(marked, w), X) == {"step@0", "step@1", "logits:input"}
+    assert names(jaxuq.capture(marked, w), X) == {
+        "step@0",
+        "step@1",
+        "logits:input",
+        "input",
+    }
 
 
 def test_tap_in_a_module_adds_to_the_default():

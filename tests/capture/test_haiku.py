@@ -28,7 +28,12 @@ def test_layers_have_haikus_names(wrap):
     model = wrap(hk.transform(lambda x: hk.nets.MLP([6, 5, 3])(x)))
     params = init(model, X)
     rows = jaxuq.capture(model, params)(X)
-    assert set(rows.layers) == {"mlp/~/linear_0", "mlp/~/linear_1", "logits:input"}
+    assert set(rows.layers) == {
+        "mlp/~/linear_0",
+        "mlp/~/linear_1",
+        "logits:input",
+        "input",
+    }
     close(rows.layers["mlp/~/linear_0"], dense(params["mlp/~/linear_0"], X))
     close(dense(params["mlp/~/linear_2"], rows.layers["logits:input"]), rows.logits)
 

@@ -44,7 +44,7 @@ def model():
 def test_layers_have_their_own_names(model):
     listed = jaxuq.list_layers(model, inputs=X)
     assert list(listed) == ["trunk/hidden", "trunk/norm", "trunk", "drop", "head"]
-    assert names(jaxuq.capture(model), X) == {"trunk", "logits:input"}
+    assert names(jaxuq.capture(model), X) == {"trunk", "logits:input", "input"}
     rows = jaxuq.capture(model, layers=["trunk/hidden", "logits:input"])(X)
     kernel, bias, scale, shift, mean, variance = model.get_layer("trunk").get_weights()
     hidden = np.maximum(X @ kernel + bias, 0)

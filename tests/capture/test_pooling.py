@@ -135,7 +135,7 @@ def test_a_default_layer_that_no_mask_fits_is_left_out_aloud():
     with pytest.warns(
         jaxuq.InputWarning, match=r"'logits:input' is left out.*\(5, 2\)"
     ):
-        assert names(forward, normal(5, 4, 3)) == {"dot#0"}
+        assert names(forward, normal(5, 4, 3)) == {"dot#0", "input"}
 
 
 @pytest.mark.parametrize("kind", [tuple, list, lambda xs: dict(enumerate(xs))])

@@ -88,7 +88,9 @@ def test_an_embedding_model_keeps_its_last_layer(pool):
     variables = init(model, X)
     rows = jaxuq.capture(model, variables, call=embed, pool=pool, mask=real)(X)
     assert rows.logits is None
-    assert set(rows.layers) == {"block1", "block3", "block5"}
+    assert set(rows.layers) == {"block1", "block3", "block5"} | (
+        {"input"} if pool else set()
+    )
     last = model.apply(variables, X)
     pooled = last.mean(1, where=real(X)[..., None])
     close(rows.layers["block5"], last if pool is None else pooled)

@@ -40,7 +40,7 @@ X = normal(5, 4)
 def test_selection(blocks, layers, expected):
     forward = jaxuq.capture(Deep(blocks), init(Deep(blocks), X), layers=layers)
     assert names(forward, X) == expected | (
-        {"logits:input"} if layers is None else set()
+        {"logits:input", "input"} if layers is None else set()
     )
 
 
@@ -49,6 +49,7 @@ def test_default_looks_inside_a_head():
     assert names(jaxuq.capture(model, init(model, X)), X) == {
         "block0/up",
         "logits:input",
+        "input",
     }
 
 
@@ -94,7 +95,7 @@ def test_vim_on_a_trained_relu_network_reads_the_classifiers_input():
 
 def test_a_linear_model_has_its_inputs():
     layers = jaxuq.capture(nn.Dense(3), init(nn.Dense(3), X))(X).layers
-    assert set(layers) == {"logits:input"}
+    assert set(layers) == {"logits:input", "input"}
     close(layers["logits:input"], X)
 
 
@@ -125,6 +126,7 @@ def test_logits_by_position_are_no_hidden_layer(end):
     assert {k: v.shape[1] for k, v in layers.items()} == {
         "layers_0": 6,
         "logits:input": 6,
+        "input": 8,
     }
 
 
@@ -167,7 +169,11 @@ def test_the_default_finds_a_layer_that_is_listed(layers, expected):
     model = nn.Sequential(layers())
     variables = init(model, X)
     assert expected in jaxuq.list_layers(model, variables, inputs=X)
-    assert names(jaxuq.capture(model, variables), X) == {expected, "logits:input"}
+    assert names(jaxuq.capture(model, variables), X) == {
+        expected,
+        "logits:input",
+        "input",
+    }
 
 
 def test_weights_that_no_submodule_holds_still_give_layers():
@@ -179,7 +185,7 @@ def test_weights_that_no_submodule_holds_still_give_layers():
             return nn.Dense(3)(x)
 
     found = names(jaxuq.capture(Model(), init(Model(), X)), X)
-    assert found == {"params/w0", "params/w1", "params/w2", "logits:input"}
+    assert found == {"params/w0", "params/w1", "params/w2", "logits:input", "input"}
 
 
 def blocks(w, x):

@@ -26,7 +26,7 @@ import jaxuq
 
 X = normal(5, 7, 4)
 PARAMS = init(Scanned(), X)["params"]
-DEFAULT = {"blocks@1", "blocks@3", "blocks@5", "logits:input"}
+DEFAULT = {"blocks@1", "blocks@3", "blocks@5", "logits:input", "input"}
 
 
 def dense(params, x):
@@ -164,7 +164,7 @@ def network(loop):
 def test_a_plain_functions_stack(loop):
     function, order = LOOPS[loop]
     rows, stream = jaxuq.capture(network(function), PARAMS)(X), by_hand(order)
-    assert set(rows.layers) == {"scan@1", "scan@3", "scan@5", "logits:input"}
+    assert set(rows.layers) == {"scan@1", "scan@3", "scan@5", "logits:input", "input"}
     for step in (1, 3, 5):
         close(rows.layers[f"scan@{step}"], stream[step + 1].mean(1))
     close(rows.logits, dense(PARAMS["head"], stream[-1].mean(1)))
@@ -231,4 +231,4 @@ def test_a_scan_over_time_is_no_stack(by_index):
         return dense(params["head"], h)
 
     assert list(jaxuq.list_layers(apply, PARAMS, inputs=X)) == ["head/kernel"]
-    assert names(jaxuq.capture(apply, PARAMS), X) == {"logits:input"}
+    assert names(jaxuq.capture(apply, PARAMS), X) == {"logits:input", "input"}
