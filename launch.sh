@@ -52,7 +52,7 @@ run_tests() {
   # The tests start many interpreters, each of which would compile its imports anew.
   export PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$1/bytecode
   exec "$1/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 \
-    --dist=loadgroup "${@:2}"
+    --dist=loadgroup --no-loadscope-reorder "${@:2}"
 }
 
 # install NAME [what to add]: does nothing, and needs no network, once it has succeeded.

@@ -23,6 +23,7 @@ def test_cnn():
     assert shares["novel accepted by MC-dropout"] < familiar - 0.25
 
 
+@pytest.mark.slow
 def test_transformer():
     shares = run("transformer.py")
     assert shares["accuracy"] > 0.97

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-_LEVEL, _LEAST_DISTANCE = 1e-4, 0.05
+_LEVEL, _LEAST_DISTANCE = 1e-4, 0.01
 
 
 def bias(

@@ -16,8 +16,8 @@ from jaxuq._detector.calibration.labels import ClassCalibration
 from jaxuq._detector.calibration.profile import Profile
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import Detector, check_detector
+from jaxuq._detector.margins import lowered
 from jaxuq._detector.scoring import LOWEST, judge, readings
-from jaxuq._numerics.margins import lowered
 
 _TAILS = np.array([0.02, 0.05, 0.1, 0.25, 0.5, 0.8])  # Of each held-out score
 _FALSE_ALARM = 0.01

@@ -29,8 +29,8 @@ from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import Detector, check_detector
+from jaxuq._detector.margins import lowered
 from jaxuq._detector.scoring import readings
-from jaxuq._numerics.margins import lowered
 
 _TESTS = "novelty", "errors", "classes", "predictions"
 _TAILS = np.array([0.01, 0.03, 0.1, 0.3])  # The shares of held-out rows to bet on.

@@ -52,14 +52,14 @@ def tempered(logs: Array, inverse_temperature: Array) -> jax.Array:
 
 
 def fit_temperature(
-    logs: np.ndarray, labels: np.ndarray, used: np.ndarray
+    logs: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """The inverse temperature of least log-loss on the rows that are `used`, `[1]`."""
-    chosen = np.flatnonzero(used)
+    """The inverse temperature of least log-loss, `[1]`, with `weights` for the rows."""
+    chosen = np.flatnonzero(weights)
     chosen = chosen[:: 1 + len(chosen) * logs[:1].size // _TEMPERATURE_VALUES]
     known = labels[chosen] != checks.IGNORED
     logs, labels = logs[chosen][known], labels[chosen][known]
-    rows = np.arange(len(labels))
+    rows, weights = np.arange(len(labels)), weights[chosen][known.nonzero()[0]]
     possible = ~outputs.masked(logs)[rows, labels]
     logs, true = logs[possible].astype(np.float64), logs[rows, labels][possible]
     if not len(logs):
@@ -68,7 +68,7 @@ def fit_temperature(
     def loss(log_inverse: float) -> float:
         inverse = np.exp(log_inverse)
         total = special.logsumexp(inverse * logs, 1) - inverse * true
-        return total.sum() + _TEMPERATURE_PRIOR * log_inverse**2 / 2
+        return weights[possible] @ total + _TEMPERATURE_PRIOR * log_inverse**2 / 2
 
     found = optimize.minimize_scalar(loss, bounds=(-12, 12), method="bounded")
     return np.exp([found.x]).astype(np.float32)
@@ -97,23 +97,24 @@ def fit(
     score: np.ndarray,
     labels: np.ndarray,
     correct: np.ndarray,
-    used: np.ndarray,
+    weights: np.ndarray,
     *,
     own: bool,
 ) -> Scaling:
     """From held-out log-probabilities, answers, misclassification scores and labels.
 
-    The first are the method's `own`, or else the model's.
+    The first are the method's `own`, or else the model's. Rows count as `weights` say.
     """
+    used = weights > 0
     knots = np.quantile(score[used], special.ndtr(_PROBITS)).astype(np.float32)
     scaling = Scaling(
-        fit_temperature(logs, labels, used), knots, _PRIOR.astype(np.float32)
+        fit_temperature(logs, labels, weights), knots, _PRIOR.astype(np.float32)
     )
     x = np.asarray(_inputs(scaling, logs, predicted, score), np.float64)[used]
     correct = correct[used]
     # The parts of an answer are not independent, so their product needs correcting.
     precision = _OWN_PRECISION if own and labels.ndim == 1 else _PRECISION
-    found = logistic.binary(x, correct, np.ones(len(x)), Prior(_PRIOR, precision))
+    found = logistic.binary(x, correct, weights[used], Prior(_PRIOR, precision))
     return scaling._replace(coefficients=found)
 
 

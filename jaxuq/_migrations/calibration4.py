@@ -114,7 +114,7 @@ def _thresholds(fields: Mapping[str, PyTree], keep: float) -> Thresholds:
     novelty = scores if fields.get("novelty") is None else fields["novelty"]
     kin = np.full(len(counts), -1) if kin is None else np.asarray(kin)
     pools = pooling(np.asarray(counts), kin, conformal.fewest_rows(keep), borrow=True)
-    tables = (conformal.pooled(Ranked(x, counts), *pools) for x in (scores, novelty))
+    tables = (pools.applied(Ranked(x, counts)) for x in (scores, novelty))
     return Thresholds(fields["threshold"], kin >= 0, *tables)
 
 

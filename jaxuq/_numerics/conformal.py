@@ -113,8 +113,6 @@ def pooled(own: Ranked, of_cells: np.ndarray, donors: np.ndarray) -> Ranked:
       of_cells: The pool that each cell takes its scores from, or -1.
       donors: The pool that each cell gives its scores to, or -1.
     """
-    if (of_cells < 0).all():
-        return own
     pool = np.repeat(donors, own.counts)
     scores, pool = np.asarray(own.scores)[: len(pool)][pool >= 0], pool[pool >= 0]
     counts = np.bincount(pool, minlength=len(of_cells)).astype(np.int32)

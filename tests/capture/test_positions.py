@@ -38,7 +38,9 @@ def test_a_guard_gives_a_verdict_at_each_position():
     rows = forward(x)
     method = jaxuq.NearestNeighbors(2, layers=["a"])
     detector = jaxuq.fit(rows, rows.logits.argmax(-1), method)
-    detector = jaxuq.calibrate(detector, forward(x + 0.1))
+    detector = jaxuq.calibrate(
+        detector, forward(np.random.default_rng(1).normal(size=x.shape))
+    )
     verdict = jaxuq.guard(forward, detector)(x)
     close(verdict.score, jaxuq.score(detector, rows))
     assert verdict.accepted.any()

@@ -40,6 +40,7 @@ def test_four_devices_equal_one():
     assert "all equal" in run_together([])[0]
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_device():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -16,7 +16,8 @@ def detector(request):
 def margins(values):
     """A softmax detector, and two-class rows whose raw scores are `values`."""
     rows = jaxuq.Activations({}, np.stack([values, np.zeros(len(values))], 1))
-    return jaxuq.fit(rows, np.zeros(len(values)), jaxuq.MaxSoftmax()), rows
+    train = jaxuq.Activations({}, np.array([[-7.0, -8]] * 2))
+    return jaxuq.fit(train, np.zeros(2), jaxuq.MaxSoftmax()), rows
 
 
 def check_share_kept(detector, keep, per_class):
@@ -147,7 +148,7 @@ def test_accepted_rows_pass_an_exact_binomial_test(detector, per_class):
         ({"max_error": 0.1}, "both `labels` and `max_error`"),
         ({"labels": np.ones(200), "max_error": 0.1, "keep": 0.9}, "either `keep`"),
         ({"labels": np.ones(200), "max_error": 0.1, "confidence": 1}, "`confidence`"),
-        ({"labels": np.ones(200), "max_error": 0.1}, "No threshold bounds"),
+        ({"labels": np.arange(200) % 3 == 0, "max_error": 0.1}, "No threshold bounds"),
         ({"per_class": np.arange(200) % 2}, "Pass an array as `groups`"),
     ],
 )

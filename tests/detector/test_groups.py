@@ -243,7 +243,7 @@ def test_intervals_follow_each_group():
     ("groups", "message"),
     [
         (None, "calibrated by group"),
-        (np.zeros(5, int), r"shape \(5,\), but the rows have \(128,\)"),
+        (np.full(5, 7), r"shape \(5,\), but the rows have \(128,\)"),
         (np.zeros(128), "holds float64"),
         (np.full(128, 2**32 + 7), "fit in 32 bits"),
         ([None] * 128, "holds object"),

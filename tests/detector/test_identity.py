@@ -14,7 +14,7 @@ from scipy import special
 import jaxuq
 from jaxuq import extend
 from jaxuq._detector.identity import model_changed
-from jaxuq._migrations import upgraded
+from jaxuq._migrations.heads import upgraded
 
 SIZES = 24, 48, 48, 6
 

@@ -204,7 +204,7 @@ def test_faults_are_named(detector):
             calibrated(no_whole), NEW, joint=True
         ),
         "watch 'classes'": lambda: jaxuq.watch(
-            jaxuq.calibrate(classifier, blobs()[0]), on="predictions"
+            jaxuq.calibrate(classifier, blobs(seed=1)[0]), on="predictions"
         ),
     }
     for message, fault in faults.items():

@@ -85,7 +85,34 @@ def test_groups_may_have_their_own_shares_of_labels():
     groups = np.asarray(jaxuq.score(classifier(), HELD_OUT) > 0.9).astype(int)
     labels = np.where((groups == 0) | (np.arange(2048) % 8 == 0), LABELS, -100)
     guard = jaxuq.calibrate(classifier(), HELD_OUT, labels=labels, groups=groups)
-    assert guard._calibration.rows > 1500
+    right = np.mean(TEST.logits.argmax(1) == TEST_LABELS)
+    assert np.mean((HELD_OUT.logits.argmax(1) == LABELS)[labels >= 0]) < right - 0.1
+    found = jaxuq.estimate_accuracy(guard, TEST).accuracy
+    assert found == pytest.approx(right, abs=0.03)
+
+
+def test_groups_with_few_labels_pool_them():
+    groups, known = np.arange(2048) % 64, np.random.default_rng(0).random(2048) < 0.2
+    labels, asked = np.where(known, LABELS, -100), np.arange(8192) % 64
+    with pytest.warns(InputWarning, match=r"shared.*in group 0 \(\d+ labelled"):
+        guard = jaxuq.calibrate(classifier(), HELD_OUT, labels=labels, groups=groups)
+    sets = np.asarray(jaxuq.label_set(guard, TEST, groups=asked))
+    assert sets[np.arange(8192), TEST_LABELS].mean() == pytest.approx(0.9, abs=0.04)
+    detector = jaxuq.fit(*curve(1000), jaxuq.LatentRegression())
+    rows, targets = curve(2048, 1)
+    gaps = np.where(np.c_[known, known | True], targets, np.nan)
+    with pytest.warns(InputWarning, match="intervals are shared"):
+        guard = jaxuq.calibrate(detector, rows, labels=gaps, groups=groups)
+    low, high = jaxuq.interval(guard, rows, groups=groups)
+    assert np.mean((low <= targets) & (targets <= high)) == pytest.approx(0.9, abs=0.04)
+
+
+def test_a_few_unfamiliar_rows_with_no_label_are_named():
+    odd = np.arange(2048) < 60
+    layers = {k: np.where(odd[:, None], -30 * x, x) for k, x in HELD_OUT.layers.items()}
+    rows = jaxuq.Activations(layers, HELD_OUT.logits)
+    with pytest.warns(InputWarning, match="not familiar, drop that row"):
+        jaxuq.calibrate(classifier(), rows, labels=np.where(odd, -100, LABELS))
 
 
 def test_a_row_with_no_label_and_no_finite_values_is_padding():

@@ -103,6 +103,14 @@ def test_the_error_bound_holds_beside_a_raised_class_that_errs_often():
     assert np.median(kept) > 0.8
 
 
+def test_a_group_of_just_a_rare_class_does_not_raise_it_to_the_top():
+    classes = np.repeat([0, 1], [3000, 80])
+    scores = np.float32(np.random.default_rng(0).normal(-4 * classes))
+    groups = (classes == 1) & (scores > np.quantile(scores[classes == 1], 0.7))
+    lift, _ = calibrated(scores, classes, 2, Request(), groups * 1)
+    assert lift.raised(scores, classes)[classes == 1].max() < -1
+
+
 def test_a_rare_class_whose_errors_leave_no_room_is_named():
     random, classes = np.random.default_rng(0), np.repeat([0, 1], [5880, 120])
     scores = np.float32(random.normal(-4 * classes))

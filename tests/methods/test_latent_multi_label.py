@@ -169,7 +169,8 @@ def test_unknown_labels_and_ignored_rows(fitted):
         return np.where(unknown, -100, labels)
 
     partly = jaxuq.fit(TRAIN, hidden(LABELS), SMALL)
-    partly = jaxuq.calibrate(partly, HELD_OUT, labels=hidden(HELD_OUT_LABELS))
+    with pytest.warns(jaxuq.InputWarning, match="unknown labels"):
+        partly = jaxuq.calibrate(partly, HELD_OUT, labels=hidden(HELD_OUT_LABELS))
     found = over_tests(jaxuq.assess, partly)
     assert ((found.probabilities > 0.5) == TEST_LABELS).all(1).mean() > 0.95
 

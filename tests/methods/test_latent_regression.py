@@ -196,6 +196,7 @@ def test_jit_vmap_grad_and_export(guard):
     np.testing.assert_allclose(found, expected[-1], atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # The model is untrained.
 def test_a_captured_model_with_one_flat_output():
     model = nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(1), jnp.ravel])
     x, y = TRAIN.layers["a"], TARGETS[:, 0]
@@ -325,7 +326,7 @@ def test_perfect_and_constant_predictions():
 def test_bad_input_is_named(detector, guard):
     holed = np.where(np.arange(2000)[:, None] == 17, np.inf, TARGETS)
     few = jaxuq.calibrate(detector, TEST[:19], labels=TEST_TARGETS[:19])
-    classifier = jaxuq.calibrate(jaxuq.fit(*blobs(), jaxuq.Margin()), blobs()[0])
+    classifier = jaxuq.calibrate(jaxuq.fit(*blobs(), jaxuq.Margin()), blobs(seed=1)[0])
     faults = {
         "target in row 17": lambda: jaxuq.fit(TRAIN, holed, METHOD),
         r"shape \(2000,\).*Pass \[2000, 2\]": lambda: jaxuq.fit(

@@ -84,6 +84,7 @@ def test_trust_score_with_classes_of_unlike_sizes(k, rare):
 
 
 @pytest.mark.parametrize("dimensions", [None, 3])
+@pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # The head is random.
 def test_vim_recovers_the_output_layer(dimensions):
     random = np.random.default_rng(0)
     weights, bias = random.normal(size=(3, 10)), random.normal(size=3)

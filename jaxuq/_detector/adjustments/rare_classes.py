@@ -26,9 +26,10 @@ from scipy import special
 from jaxuq._core.checks import warn
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._detector import margins
 from jaxuq._detector.adjustments.standing import Embed, Standing
 from jaxuq._detector.calibration.quantiles import Rule
-from jaxuq._numerics import conformal, margins
+from jaxuq._numerics import conformal
 
 _CONFIDENCE = 0.99
 _KEPT_POWER, _FAMILIAR_POWER = 4, 2  # Of `keep`. At 0.95 they give 0.81 and 0.90.
@@ -203,7 +204,8 @@ def fit(
     exempt = classes.ranks(raw) >= np.append(caps, len(raw))[classes.of_rows]
     ranked_last = np.where(exempt, raw.max(), raw)
     markers = _markers(ranked_last, rule) if exempt.any() else plain
-    if np.sum(ranked_last >= markers) < (1 - _MOST_COST) * np.sum(raw >= plain):
+    is_costly = np.sum(ranked_last >= markers) < (1 - _MOST_COST) * np.sum(raw >= plain)
+    if is_costly and rule.request.max_error is not None:
         warn(
             f"max_error={rule.request.max_error} leaves no room for the errors of a "
             f"rare class, so most of its answers are rejected: "
@@ -213,6 +215,8 @@ def fit(
         return identity, raw
 
     # Raised rows come to lie among the lowest accepted ones, and outrank no others.
+    # A cell that runs out of eligible rows takes its threshold among them.
+    markers = np.where(markers < raw.max(), markers, plain)
     target = markers[np.isfinite(markers)].max(keepdims=True)
     above = np.sort(raw[raw > target])
     span = len(raw) + 1 - conformal.rank(len(raw), keep)

@@ -11,6 +11,10 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._numerics import conformal
+from jaxuq._numerics.conformal import Ranked
+
+_MOST_NAMED = 20
 
 
 @saved_as("calibration.Groups")
@@ -26,6 +30,14 @@ class Pooling(NamedTuple):
 
     of_cells: np.ndarray  # The pool that each takes its rows from, or -1
     donors: np.ndarray  # The pool that each gives its rows to, or -1
+
+    @property
+    def small(self) -> np.ndarray:
+        return self.of_cells >= 0
+
+    def applied(self, own: Ranked) -> Ranked:
+        """With the pools, if any cell needs one."""
+        return conformal.pooled(own, *self) if self.small.any() else own
 
 
 def pooling(
@@ -44,6 +56,15 @@ def pooling(
     totals = np.bincount(kin[small], counts[small], len(kin))[kin]
     lends = borrow & (totals < fewest) & np.isin(kin, kin[small])
     return Pooling(np.where(small, kin, -1), np.where(small | lends, kin, -1))
+
+
+def label_weights(cell: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    """Each label stands for its cell's rows, since cells may differ in their share.
+
+    The weights sum to the labels' effective number (Kish, 1965), and are 0 elsewhere.
+    """
+    weights = labelled * (np.bincount(cell) / np.bincount(cell, labelled).clip(1))[cell]
+    return weights * weights.sum() / max(weights @ weights, 1)
 
 
 class Cells(NamedTuple):
@@ -93,3 +114,10 @@ class Cells(NamedTuple):
         if self.classes > 1:
             classes = [f" predicted as class {k}" for k in range(self.classes)]
         return [group + k for group in groups for k in classes]
+
+    def listed(self, chosen: np.ndarray, counts: np.ndarray, what: str) -> str:
+        """The `chosen` cells with their `counts`, as a message has them."""
+        places = self.places()
+        named = [f"{places[k]} ({counts[k]} {what})" for k in np.flatnonzero(chosen)]
+        more = len(named) - _MOST_NAMED
+        return ",".join(named[:_MOST_NAMED]) + f", and {more} more" * (more > 0)

@@ -144,7 +144,9 @@ def _chain(
         raise InputError(f"{cause}{error}") from None
 
     # Fit what labels add
-    labelled = _labelled(detector, rows, held_out, roles, found, logs, rule)
+    fewest = conformal.fewest_rows(min(request.keep, DEFAULT_KEEP))
+    check.check_label_counts(held_out.known[used], rule, fewest)
+    labelled = _labelled(detector, rows, held_out, roles, found, logs, fewest)
 
     # Sum the rows up, without the penalty for clusters
     if adaptation is not None:
@@ -156,7 +158,7 @@ def _chain(
     return Calibration(
         request,
         held_out.cells.known,
-        split.sizes(held_out, used),
+        split.sizes(held_out, used, rule.cell),
         learned,
         adjustments,
         thresholds,
@@ -213,16 +215,13 @@ def _labelled(
     roles: Roles,
     found: Evaluation,
     logs: np.ndarray,
-    rule: Rule,
+    fewest: int,
 ) -> labels.ClassCalibration | targets.ScaledErrors | None:
-    """Cells that share a threshold pool their labels too, unless they have enough."""
-    fewest = conformal.fewest_rows(min(rule.request.keep, DEFAULT_KEEP))
-    pools = rule.cells.pooling(rule.cell, fewest)
     if held_out.labels is not None:
-        return labels.fit(detector.method.output, held_out, roles, found, logs, pools)
+        return labels.fit(detector.method.output, held_out, roles, found, logs, fewest)
     if held_out.errors is None:
         return None
     own = None if rows.scale is None else checks.as_float32(to_host(rows.scale))
     with jax.set_mesh(None):
         each = np.asarray(terms(detector, found, own))
-    return targets.fit(held_out, roles, each, own is not None, pools)
+    return targets.fit(held_out, roles, each, own is not None, fewest)

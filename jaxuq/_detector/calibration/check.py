@@ -13,6 +13,7 @@ from jaxuq._data.labels import Real, real_positions
 from jaxuq._detector import identity, leakage, path
 from jaxuq._detector.calibration.cells import Cells, KnownGroups
 from jaxuq._detector.calibration.held_out import HeldOut
+from jaxuq._detector.calibration.quantiles import Rule
 from jaxuq._detector.calibration.request import Request
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.evaluation import Evaluation
@@ -205,10 +206,23 @@ def check_selection(held_out: HeldOut, found: Evaluation, request: Request) -> N
         f"The {labelled.sum()} held-out rows with a label are no random sample of all "
         f"{len(labelled)}: their scores are {side}"
     )
-    fix = "Give only the labels of rows chosen at random, and mark padding with `mask`."
+    fix = (
+        "Give only the labels of rows chosen at random. If a missing label marks "
+        "padding, or a row that is not familiar, drop that row: it counts for `keep`."
+    )
     if request.max_error is not None:
         raise InputError(f"{cause}, so they cannot bound `max_error`. {fix}")
-    checks.warn(
-        f"{cause}. `keep` holds, but all that rests on the labels is biased, such as "
-        f"`p_correct`, label sets and intervals. {fix}"
-    )
+    checks.warn(f"{cause}. That biases `p_correct`, label sets and intervals. {fix}")
+
+
+def check_label_counts(known: np.ndarray, rule: Rule, fewest: int) -> None:
+    """Names the cells that have enough rows, but under the `fewest` labels."""
+    cells, cell = rule.cells, rule.cell
+    counts = np.min([np.bincount(cell, x, cells.size) for x in known.T], 0).astype(int)
+    few = (counts < fewest) & (np.bincount(cell, None, cells.size) >= fewest)
+    if known.any() and cells.size > 1 and few.any():
+        checks.warn(
+            "Label sets or intervals are shared, with no guarantee of their own, among "
+            f"the rows{cells.listed(few, counts, 'labelled')}. Label at least {fewest} "
+            "rows of each."
+        )

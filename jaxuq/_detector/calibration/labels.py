@@ -9,7 +9,7 @@ import numpy as np
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._detector import probabilities
-from jaxuq._detector.calibration.cells import Pooling
+from jaxuq._detector.calibration.cells import label_weights
 from jaxuq._detector.calibration.held_out import HeldOut
 from jaxuq._detector.calibration.split import Roles
 from jaxuq._detector.evaluation import Evaluation
@@ -94,7 +94,7 @@ def fit(
     roles: Roles,
     found: Evaluation,
     logs: np.ndarray,
-    pools: Pooling,
+    fewest: int,
 ) -> ClassCalibration:
     """Fits the probabilities on all labels, and the sets on those that did not tune.
 
@@ -104,7 +104,7 @@ def fit(
       roles: Of its rows.
       found: Their evaluation.
       logs: Their log-probabilities.
-      pools: Of the cells that are too small for sets of their own.
+      fewest: Cells with fewer labels pool them.
     """
     assert held_out.labels is not None
     labels, cells = held_out.labels.astype(np.int32), held_out.cells
@@ -112,8 +112,10 @@ def fit(
     answers = np.asarray(output.answers(found.verdict.prediction))
     right = np.asarray(output.agrees(answers, labels))
     errors, own = found.raw("errors"), found.scores.log_probabilities is not None
+    predicted = np.asarray(found.predicted_class)
+    weights = label_weights(cells.of(predicted), known) * valid
     scaling = probabilities.fit(
-        logs, answers, np.asarray(errors), labels, right, known & valid, own=own
+        logs, answers, np.asarray(errors), labels, right, weights, own=own
     )
     tuning = roles.tuning[:, 0] & known & valid
     inverse = probabilities.fit_temperature(logs, labels, tuning)
@@ -124,9 +126,10 @@ def fit(
     def ranked(classes: np.ndarray, rows: np.ndarray) -> Ranked:
         cell = cells.of(classes)[rows]
         own = conformal.ranked(true[rows], cell, cells.size, _lowered_logs)
-        return conformal.pooled(own, *pools)
+        return pools.applied(own)
 
-    predicted, rows = np.asarray(found.predicted_class), known & roles.calibrating[:, 0]
+    rows = known & roles.calibrating[:, 0]
+    pools = cells.take(rows).pooling(cells.of(predicted)[rows], fewest)
     trivial = output.always_covered(labels)
     return ClassCalibration(
         np.array([held_out.are_probabilities]),

@@ -7,10 +7,11 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._detector.calibration.cells import label_weights
 from jaxuq._detector.calibration.quantiles import Rule
 from jaxuq._detector.evaluation import Evaluation
+from jaxuq._detector.margins import lowered
 from jaxuq._kinds import Output
-from jaxuq._numerics.margins import lowered
 
 
 @saved_as("calibration.Profile")
@@ -33,7 +34,8 @@ def fit(
     if classes:
         counts = np.bincount(found.predicted_class, minlength=classes).astype(np.int32)
     if rule.labelled.any():
-        accuracy = np.array([1 - rule.wrong[rule.labelled].mean()], np.float32)
+        weights = label_weights(rule.cell, rule.labelled)
+        accuracy = np.array([np.average(~rule.wrong, weights=weights)], np.float32)
     if (numbers := output.quantities(found.verdict.prediction)) is not None:
         numbers = np.sort(numbers, 0)
     return Profile(scores, counts, accuracy, numbers, lowered(joint))

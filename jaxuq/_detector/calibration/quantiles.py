@@ -1,7 +1,6 @@
 """Step 5: a threshold with a guarantee for each cell, from the adjusted scores."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,12 +13,11 @@ from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array, InputError
 from jaxuq._detector.calibration.cells import Cells, Pooling
 from jaxuq._detector.calibration.request import Request
+from jaxuq._detector.margins import lowered, margins
 from jaxuq._numerics import conformal
 from jaxuq._numerics.conformal import LOWEST, Ranked
-from jaxuq._numerics.margins import lowered, margins
 
 _CANDIDATES = 32  # Thresholds that the error bound tries, sharing its risk equally.
-_MOST_NAMED = 20
 _SHARED = "A shared threshold, and no guarantee of its own, applies to every row"
 
 # From rows' indices by ascending score, the cells that they serve, and their place.
@@ -91,7 +89,7 @@ def _error_bound_threshold(
     Candidates lie just above the ascending `scores` of fixed ranks. Given such a score,
     the rows above it are independent draws, so their errors are binomial. Where the
     lowest scores tie, the first candidate lies just below them instead. None lies below
-    the `floor`, another order statistic, unless that leaves too few rows.
+    the `floor`, another order statistic.
     """
     max_error, fewest = request.max_error, fewest_rows(request, cells)
     if len(scores) < fewest:
@@ -105,7 +103,6 @@ def _error_bound_threshold(
     candidates = (scores + widths)[ranks].astype(np.float32)
     if tied[0] and scores[0] > LOWEST:
         candidates[0] = lowered(scores)[0]
-    floor = min(floor, candidates[-1])
     is_floor, candidates = candidates < floor, candidates.clip(floor)
     below = np.searchsorted(scores, candidates)
     errors = wrong.sum() - np.concatenate([[0], np.cumsum(wrong)])[below]
@@ -137,7 +134,7 @@ def _in_each_cell(
                 least[k] = quantile(rows, np.array([k]), places[k])
         except UnmetGoalError as error:
             faults[k] = error
-    for pool in np.unique(pools.of_cells[pools.of_cells >= 0]):
+    for pool in np.unique(pools.of_cells[pools.small]):
         rows = np.flatnonzero(pools.donors[cell] == pool)
         served = np.flatnonzero(pools.of_cells == pool)
         with contextlib.suppress(UnmetGoalError):  # Its cells have their own faults.
@@ -199,12 +196,9 @@ class Rule(NamedTuple):
 
 
 def _warn_of(cells: Cells, trial: Trial, chosen: np.ndarray, fate: str) -> None:
-    if faults := {k: x for k, x in trial.faults.items() if chosen[k]}:
-        places = cells.places()
-        named = [f"{places[k]} ({trial.counts[k]} held out)" for k in faults]
-        more = len(named) - _MOST_NAMED
-        listed = ",".join(named[:_MOST_NAMED]) + f", and {more} more" * (more > 0)
-        warn(f"{fate} that is{listed}. {next(iter(faults.values()))}")
+    if chosen.any():
+        listed = cells.listed(chosen, trial.counts, "held out")
+        warn(f"{fate} that is{listed}. {trial.faults[int(chosen.argmax())]}")
 
 
 def fit(scores: np.ndarray, novelty: np.ndarray, rule: Rule) -> Thresholds:
@@ -216,10 +210,10 @@ def fit(scores: np.ndarray, novelty: np.ndarray, rule: Rule) -> Thresholds:
     is_shut = np.isinf(trial.least)
     if trial.faults and is_shut.all():
         raise next(iter(trial.faults.values()))
-    _warn_of(cells, trial, ~is_shut, _SHARED)
-    _warn_of(cells, trial, is_shut, "Every row is rejected")
-    shared = np.isin(np.arange(cells.size), [*trial.faults]) & ~is_shut
-    ranked = functools.partial(conformal.ranked, cell=rule.cell, cells=cells.size)
-    tables = (ranked(x, lowered=lowered) for x in (scores, novelty))
-    pooled = (conformal.pooled(x, *rule.pooling()) for x in tables)
-    return Thresholds(trial.least, shared, *pooled)
+    failed = np.isin(np.arange(cells.size), [*trial.faults])
+    _warn_of(cells, trial, failed & ~is_shut, _SHARED)
+    _warn_of(cells, trial, failed & is_shut, "Every row is rejected")
+    own = (
+        conformal.ranked(x, rule.cell, cells.size, lowered) for x in (scores, novelty)
+    )
+    return Thresholds(trial.least, failed & ~is_shut, *map(rule.pooling().applied, own))

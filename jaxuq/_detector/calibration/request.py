@@ -40,8 +40,8 @@ class Request(NamedTuple):
             if name not in asked:
                 raise InputError(
                     f"The detector was calibrated with `{name}`, and what that gave "
-                    f"would be lost. These held-out rows have no array named {name!r}. "
-                    "Give one, or first calibrate the detector without it."
+                    f"would be lost, as there is now no array named {name!r}. Give the "
+                    "held-out rows', or first calibrate the detector without it."
                 )
         is_other_goal = ("keep" if self.max_error else "max_error") in asked
         goal = {} if is_other_goal else self.goal

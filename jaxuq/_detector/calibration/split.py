@@ -13,9 +13,10 @@ import numpy as np
 from jaxuq._core import checks, positions
 from jaxuq._core.naming import saved_as
 from jaxuq._core.sharding import to_host
-from jaxuq._core.types import Activations, Array, PyTree
+from jaxuq._core.types import Activations, Array, InputError, PyTree
 from jaxuq._data import copies
 from jaxuq._detector.calibration import quantiles
+from jaxuq._detector.calibration.cells import label_weights
 from jaxuq._detector.calibration.held_out import HeldOut
 from jaxuq._detector.calibration.request import Request
 from jaxuq._methods import Method
@@ -35,7 +36,7 @@ _COMMON = 5  # An input is common if it has so many times the usual number of co
 class Sizes(NamedTuple):
     """Of the rows that the thresholds rest on."""
 
-    labelled: Array  # [1], how many have a label
+    labelled: Array  # [1], the effective number of their labels
     inputs: Array | None = None  # [1], that they came from, if any gave several
 
 
@@ -123,6 +124,11 @@ def roles(
     searched &= spent is not None and np.isin(held_out.keys[searched], spent).any()
     rest, tuning = ~searched, np.zeros_like(held_out.known)
     known, keys, cells = held_out.known[rest], held_out.keys[rest], held_out.cells
+    if held_out.known.any() and not known.any():
+        raise InputError(
+            "Every label is among the half of the held-out rows that found the "
+            "clusters, so none is left to calibrate on. Label more rows."
+        )
     if not known.any():
         return Roles(searched, tuning)
     if held_out.errors is None:
@@ -136,10 +142,10 @@ def roles(
     return Roles(searched, tuning)
 
 
-def sizes(held_out: HeldOut, rows: np.ndarray) -> Sizes:
-    """Of these `rows`, a mask."""
+def sizes(held_out: HeldOut, rows: np.ndarray, cell: np.ndarray) -> Sizes:
+    """Of these `rows`, a mask, which are each in that `cell`."""
     inputs = len(np.unique(held_out.inputs))
-    counts = held_out.labelled[rows].sum(), inputs
+    counts = label_weights(cell, held_out.labelled[rows]).sum().round(), inputs
     found = Sizes(*np.array(counts, np.int32)[:, None])
     return found if inputs < len(rows) else found._replace(inputs=None)
 

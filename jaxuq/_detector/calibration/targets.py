@@ -58,17 +58,17 @@ def _side_by_side(*columns: np.ndarray) -> np.ndarray:
     return np.stack([*padded], 1)
 
 
-def _ranked(
-    scores: np.ndarray, used: np.ndarray, cells: Cells, pools: Pooling
-) -> Ranked:
-    """The `used` scores of each column."""
+def _ranked(scores: np.ndarray, used: np.ndarray, cells: Cells, fewest: int) -> Ranked:
+    """The `used` scores of each column, pooled where a cell has under the `fewest`."""
+    pools = [cells.pooling(cells.group[rows], fewest) for rows in used.T]
 
-    def column(scores: np.ndarray, used: np.ndarray) -> Ranked:
+    def column(scores: np.ndarray, used: np.ndarray, pool: Pooling) -> Ranked:
         widened = (scores[used] * (1 + _MARGIN)).astype(np.float32)
         own = conformal.ranked(widened, cells.group[used], cells.size, np.asarray)
-        return conformal.pooled(own, *pools)
+        return conformal.pooled(own, *pool) if has_pools else own
 
-    return jax.tree.map(_side_by_side, *map(column, scores.T, used.T))
+    has_pools = cells.size > 1 and any(x.small.any() for x in pools)
+    return jax.tree.map(_side_by_side, *map(column, scores.T, used.T, pools))
 
 
 def _joint_odds(scaled: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,7 +99,7 @@ def fit(
     roles: Roles,
     terms: np.ndarray,
     takes_scale: bool,
-    pools: Pooling,
+    fewest: int,
 ) -> ScaledErrors:
     """Weighs the terms of the errors' scale, and ranks the other errors over it.
 
@@ -108,7 +108,7 @@ def fit(
       roles: Of its rows.
       terms: From `intervals.scale.terms`.
       takes_scale: Whether the last term is the model's own `scale`.
-      pools: Of the cells that are too small for intervals of their own.
+      fewest: Cells with fewer targets of an output pool them.
     """
     errors, cells = held_out.errors, held_out.cells
     assert errors is not None
@@ -132,8 +132,8 @@ def fit(
     odds, totals = _joint_odds(scaled, whole)
     return ScaledErrors(
         weights,
-        _ranked(scaled, used, cells, pools),
-        _ranked(odds, whole, cells, pools),
+        _ranked(scaled, used, cells, fewest),
+        _ranked(odds, whole, cells, fewest),
         totals,
         np.array([terms.shape[2] - 1], np.int32) if takes_scale else None,
     )
