@@ -99,7 +99,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results/compare"))
     flags = parser.parse_args()
     library = pretrained.Library(flags.out, flags.cifar100)
-    problems = {k: x for k, x in pretrained.PROBLEMS.items() if x.data != "sst2"}
+    problems = {
+        name: problem
+        for name, problem in pretrained.PROBLEMS.items()
+        if problem.data != "sst2" and not problem.classes
+    }
     library.check(problems)
     found = []
     for name, problem in problems.items():

@@ -27,7 +27,7 @@ _STUDIES = {
     "holdout": "Train without a class, and compare methods at rejecting it.",
     "paper": "Run that study over all of the paper's settings, resumably.",
     "figures": "Draw a study's tables and figures from its saved rows.",
-    "compare": "Compare every detector on sixteen problems, or on your rows.",
+    "compare": "Compare every detector on nineteen problems, or on your rows.",
     "rotation": "Study confidence on rotated digits.",
     "regression": "Compare a regressor's uncertainty on a held-out region of inputs.",
     "active": "Compare ways to choose which images to label.",

@@ -1,4 +1,4 @@
-"""`jaxuq compare`: every detector on sixteen problems, or on a user's activations."""
+"""`jaxuq compare`: every detector on nineteen problems, or on a user's activations."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ from jaxuq_studies.compare.trial import Trial
 from jaxuq_studies.data.datasets import Dataset, digest
 from jaxuq_studies.files import expanded
 from jaxuq_studies.holdout import detectors
-from jaxuq_studies.models import backbone, distilbert, minilm
+from jaxuq_studies.models import backbone, dinov2, distilbert, minilm
 from jaxuq_studies.reporting import results
 
 ARGUMENTS = ""
@@ -36,7 +36,7 @@ _SOURCES = {  # The flags that say where each kind of data and its model are.
     "mnist": ["dataset"],
     "fashion": ["fashion"],
     "features": ["fashion", "resnet18"],
-    "cifar100": ["cifar100", "resnet18"],
+    "cifar100": ["cifar100", "resnet18", "dinov2"],
     "photographs": ["cifar100"],
     "sst2": ["sst2", "distilbert", "minilm"],
 }
@@ -56,12 +56,13 @@ _BENCHMARK = {
     "fashion": (mnist.FASHION, "The data of fashion and resnet18."),
     "cifar100": (
         "tfds:cifar100",
-        "The data of cifar and overfit: tfds:NAME, an .npz or a folder.",
+        "The data of overfit and the cifar problems: tfds:NAME, an .npz or a folder.",
     ),
     "sst2": (None, "The data of sst2 and sst2_100: a CSV of text and label."),
     "nlupp": (None, "The data of nlupp_banking and nlupp_hotels: NLU++'s data folder."),
     "goemotions": (None, "The data of goemotions: a folder with its train.tsv."),
     "resnet18": (backbone.NAME, "A name on the hub, a folder, or a file of weights."),
+    "dinov2": (dinov2.NAME, "A name on the hub, a folder, or a file of weights."),
     "minilm": (minilm.NAME, "A name on the hub, or a folder."),
     "distilbert": (
         distilbert.NAME,
@@ -135,9 +136,14 @@ def _experiments(
     if values["holdout"].present and not names & mnist.PROBLEMS.keys():
         raise InputError("These problems have fixed splits. Drop --holdout.")
     images = mnist.Library(values.dataset, values.fashion, values.resnet18, out)
-    texts = values.sst2, values.distilbert
     models = pretrained.Library(
-        out, values.cifar100, values.minilm, values.resnet18, *texts
+        out,
+        values.cifar100,
+        values.minilm,
+        values.resnet18,
+        values.sst2,
+        values.distilbert,
+        values.dinov2,
     )
     networks = unusual.Library(out, values.cifar100)
     fixed: dict[str, pretrained.Problem | unusual.Problem]

@@ -60,6 +60,7 @@ class Trial(NamedTuple):
       shifted: Computes, for each kind of shift, some known test rows under it.
       novel: Computes novel rows that are labelled by their own classes, where there
         are several. They are all that the data set has, from any of its parts.
+      second_encoder: The name of a layer that is another model's embedding.
     """
 
     train: LabelledRows
@@ -69,6 +70,7 @@ class Trial(NamedTuple):
     junk: Mapping[str, Activations] = MappingProxyType({})
     shifted: Callable[[], Mapping[str, LabelledRows]] = dict
     novel: Callable[[], LabelledRows] | None = None
+    second_encoder: str | None = None
 
     def with_junk(
         self, found: Activations, kinds: Sequence[str], head: Head, seed: int

@@ -47,6 +47,14 @@ class Corpus(NamedTuple):
         labels = pd.Index(known).get_indexer(self.labels).astype(np.int32)
         return self._replace(labels=labels, classes=self.classes[known])
 
+    def only(self, classes: np.ndarray) -> "Corpus":
+        """The rows of the classes at the positions `classes`, and no others."""
+        labels = pd.Index(classes).get_indexer(self.labels).astype(np.int32)
+        rows = labels != NOVEL
+        return Corpus(
+            self.inputs[rows], labels[rows], self.parts[rows], self.classes[classes]
+        )
+
     def digest(self) -> str:
         """A fingerprint of the content, whatever file it came from."""
         checksum = hashlib.sha256()

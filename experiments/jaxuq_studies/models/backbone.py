@@ -22,6 +22,12 @@ _GREY_SIDE = 96
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+def prepared(x: jax.Array, side: int) -> jax.Array:
+    """Pixels from 0 to 1, resized and standardised as models of ImageNet take them."""
+    x = jax.image.resize(x, (len(x), side, side, x.shape[3]), "bilinear")
+    return (x - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)
+
+
 def _conv(x: jax.Array, width: int, size: int, stride: int, name: str) -> jax.Array:
     return nn.Conv(width, (size, size), stride, size // 2, name=name)(x)
 
@@ -52,9 +58,7 @@ class ResNet18(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = jax.image.resize(x, (len(x), self.side, self.side, x.shape[3]), "bilinear")
-        x = (x - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)
-        x = nn.relu(_conv(x, WIDTHS[0], 7, 2, "stem"))
+        x = nn.relu(_conv(prepared(x, self.side), WIDTHS[0], 7, 2, "stem"))
         x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for name, width in zip(LAYERS, WIDTHS, strict=True):
             x = Stage(width, name=name)(x)

@@ -11,7 +11,7 @@ from jaxuq_studies.compare.problems import pretrained
 from jaxuq_studies.compare.questions import ranking
 from jaxuq_studies.compare.trial import LabelledRows
 from jaxuq_studies.data import corpora
-from jaxuq_studies.models import backbone, transfer
+from jaxuq_studies.models import backbone, dinov2, hub, transfer
 
 
 @pytest.mark.parametrize("tuned", [False, True])
@@ -28,6 +28,85 @@ def test_development_uses_no_test_row(load, tuned):
     assert (spare.labels[spare.rows("test")] == corpora.NOVEL).sum() >= 200
     if tuned:  # The body is the one trained for the test rows.
         np.testing.assert_array_equal(spare.rows("train"), corpus.rows("train"))
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Of 100 classes of images. Both encoders give some of an image's pixels."""
+    random = np.random.default_rng(0)
+    colours = random.integers(8, 248, (100, 2, 2, 3))
+    for name, count in {"train": 1000, "val": 200, "test": 300}.items():
+        labels = np.arange(count) * 100 // count
+        images = colours[labels] + random.integers(-8, 8, (count, 2, 2, 3))
+        np.savez(tmp_path / name, images=images.astype(np.uint8), labels=labels)
+
+    def resnet(weights, images, side):
+        pixels = images.reshape(len(images), -1)
+        return jaxuq.Activations({"stage4": pixels}, pixels)
+
+    monkeypatch.setattr(hub, "weights", lambda source: {})
+    monkeypatch.setattr(backbone, "encode", resnet)
+    monkeypatch.setattr(dinov2, "encode", lambda weights, x, side: x[:, 0, 0])
+    return pretrained.Library(tmp_path, str(tmp_path))
+
+
+def pixels_of(*parts):
+    return {x.tobytes() for rows in parts for x in rows.activations.layers["stage4"]}
+
+
+def test_few_classes_reuse_the_activations_and_no_split_shares_one(
+    library, monkeypatch
+):
+    whole = library.trial("cifar", 0)
+    monkeypatch.setattr(backbone, "encode", pytest.fail)
+    trials = [library.trial("cifar_few", split) for split in range(3)]
+    for train, held_out, test, *_ in trials:
+        assert train.activations.logits.shape == (150, 15)
+        assert (len(held_out.labels), test.known.sum(), len(test.labels)) == (
+            30,
+            45,
+            90,
+        )
+        assert test.correct[test.known].mean() > 0.9
+    tested = pixels_of(*(trial.test for trial in trials))
+    assert len(tested) == 270
+    assert tested < pixels_of(whole.test)
+
+
+@pytest.mark.parametrize("name", ["cifar_few", "cifar_dinov2"])
+def test_some_classes_are_developed_on_no_test_row(library, name):
+    final, spare = (library.trial(name, 2, developing=x) for x in (False, True))
+    assert not pixels_of(*spare[:3]) & pixels_of(final.test)
+    assert 0 < spare.test.known.mean() < 1
+
+
+def test_the_second_encoder_is_a_layer_of_every_row(library, monkeypatch):
+    trial = library.trial("cifar_dinov2", 0)
+    assert (trial.last, trial.second_encoder) == ("stage4", "dinov2")
+    assert trial.train.activations.logits.shape == (300, 30)
+    labelled = *trial[:3], trial.novel(), *trial.shifted().values()
+    for rows in (*(x.activations for x in labelled), *trial.junk.values()):
+        expected = rows.layers["stage4"][:, :3]
+        np.testing.assert_array_equal(rows.layers["dinov2"], expected)
+    monkeypatch.setattr(dinov2, "encode", pytest.fail)
+    assert library.trial("cifar_dinov2", 1).digest() != trial.digest()
+
+
+def test_few_intents_are_of_one_topic_and_half_their_training_rows_are_tested():
+    source, problem = corpora.banking77(), pretrained.PROBLEMS["banking_few"]
+    few, chosen = pretrained.narrowed(source, problem, 0)
+    assert len(few.classes) == 19
+    assert {"failed_transfer", "top_up_failed"} < set(few.classes)
+    np.testing.assert_array_equal(few.inputs, source.inputs[chosen])
+    names = source.classes[source.labels[chosen]]
+    np.testing.assert_array_equal(few.classes[few.labels], names)
+    trained = source.parts[chosen] == "train"
+    assert (few.parts[trained] == "test").sum() == trained.sum() // 2
+    np.testing.assert_array_equal(few.parts[~trained], source.parts[chosen][~trained])
+    with pytest.raises(
+        ValueError, match="19 classes, which leaves too few for split 1"
+    ):
+        pretrained.narrowed(few, pretrained.PROBLEMS["cifar_few"], 1)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from support import DATA, blobs
 
 from jaxuq_studies.data import corpora
-from jaxuq_studies.models import backbone, distilbert, hub, minilm, transfer
+from jaxuq_studies.models import backbone, dinov2, distilbert, hub, minilm, transfer
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,15 @@ def test_resnet18_agrees_with_timm(reference):
 
 
 @pytest.mark.slow
+def test_dinov2_agrees_with_transformers():
+    """`tests/programs/reference_dinov2.py` wrote the reference."""
+    reference = np.load(DATA / "reference_dinov2.npz")
+    pixels, side = reference["pixels"] / np.float32(255), int(reference["side"])
+    found = dinov2.encode(hub.weights(dinov2.NAME), pixels, side)
+    np.testing.assert_allclose(found, reference["tokens"], atol=2e-4)
+
+
+@pytest.mark.slow
 def test_fine_tuning_teaches_the_body_and_spares_the_pretrained_weights():
     corpus, pretrained = corpora.clinc150(), minilm.load()
     rows = np.flatnonzero(np.isin(corpus.labels, range(4)))
@@ -94,6 +103,8 @@ def test_weights_come_from_a_file_or_a_folder(tmp_path):
         minilm.load(str(tmp_path))
     with pytest.raises(ValueError, match="The classifier has no tensor"):
         distilbert.variables({})
+    with pytest.raises(ValueError, match="Give the weights of facebook/dinov2"):
+        dinov2.variables({}, 112)
     with pytest.raises(ValueError, match="There is no file"):
         hub.weights(str(tmp_path / "other.safetensors"))
     with pytest.raises(ValueError, match="is no folder"):
@@ -119,4 +130,4 @@ def test_revisions_are_pinned_and_recorded(monkeypatch, recwarn, has_history):
     assert hub.file(minilm.NAME, "vocab.txt").parent.name == expected
     assert hub.served == {minilm.NAME: expected}
     assert any("may differ" in str(x.message) for x in recwarn) != has_history
-    assert {backbone.NAME, distilbert.NAME} < hub.REVISIONS.keys()
+    assert {backbone.NAME, dinov2.NAME, distilbert.NAME} < hub.REVISIONS.keys()

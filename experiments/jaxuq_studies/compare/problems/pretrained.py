@@ -16,10 +16,11 @@ from jaxuq_studies.annotations import PyTree
 from jaxuq_studies.compare.trial import Head, LabelledRows, Trial, cached, kept
 from jaxuq_studies.data import corpora, junk, shifts
 from jaxuq_studies.data.corpora import NOVEL, Corpus
-from jaxuq_studies.models import backbone, distilbert, hub, minilm, transfer
+from jaxuq_studies.models import backbone, dinov2, distilbert, hub, minilm, transfer
 
 _SIDE = 98
-_NOVEL_EVERY = 4
+_SECOND_SIDE = 8 * dinov2.PATCH
+_FEWEST_CLASSES = 4
 _DEVELOPMENT_ROWS = 300  # The most of SST-2 to fit on, which leaves 400 to test.
 _SHIFTED_ROWS = 576  # Of which a split knows over 400.
 
@@ -28,15 +29,25 @@ class Problem(NamedTuple):
     """A data set, and whether the model's body is trained on it too.
 
     Attributes:
-      splits: With `rows`, each split takes other rows. Otherwise every fourth class
-        from the `i`th is novel in split `i`, or none is if there is just one split.
+      splits: With `rows`, each split takes other rows. Otherwise one class in
+        `novel_every` is novel, counting from the split's number, or none is if there
+        is just one split.
       rows: For a model with its own head, how many rows to fit on and to hold out.
+      classes: From all the classes' names and a split, the positions of those to use.
+      shares: The problem whose stored activations this one reads, if not its own.
+      tests_half: Whether every other training row is tested, for the sake of errors.
+      second_encoder: Whether DINOv2's class token is one more layer.
     """
 
     data: str
     tuned: bool
     splits: range = range(3)
     rows: int | None = None
+    classes: Callable[[np.ndarray, int], np.ndarray] | None = None
+    novel_every: int = 4
+    shares: str | None = None
+    tests_half: bool = False
+    second_encoder: bool = False
 
 
 class Encoder(NamedTuple):
@@ -47,12 +58,42 @@ class Encoder(NamedTuple):
     key: tuple[object, ...]
 
 
+def _transfers_and_top_ups(names: np.ndarray, split: int) -> np.ndarray:
+    return np.flatnonzero(["transfer" in name or "top" in name for name in names])
+
+
+def _next_thirty(names: np.ndarray, split: int) -> np.ndarray:
+    """No two splits share a class."""
+    return np.arange(len(names))[30 * split :][:30]
+
+
+def _first_forty(names: np.ndarray, split: int) -> np.ndarray:
+    return np.arange(len(names))[:40]
+
+
 PROBLEMS = {
     "clinc": Problem("clinc150", tuned=False, splits=range(1)),
     "clinc_tuned": Problem("clinc150", tuned=True, splits=range(1)),
     "banking": Problem("banking77", tuned=False),
     "banking_tuned": Problem("banking77", tuned=True),
+    "banking_few": Problem(
+        "banking77",
+        tuned=False,
+        classes=_transfers_and_top_ups,
+        shares="banking",
+        tests_half=True,
+    ),
     "cifar": Problem("cifar100", tuned=False),
+    "cifar_few": Problem(
+        "cifar100", tuned=False, classes=_next_thirty, novel_every=2, shares="cifar"
+    ),
+    "cifar_dinov2": Problem(
+        "cifar100",
+        tuned=False,
+        classes=_first_forty,
+        shares="cifar",
+        second_encoder=True,
+    ),
     "sst2": Problem("sst2", tuned=False, splits=range(1), rows=corpora.SST2_ROWS),
     "sst2_100": Problem("sst2", tuned=False, rows=100),
 }
@@ -71,6 +112,24 @@ def sampled(corpus: Corpus, rows: int, split: int, developing: bool) -> Corpus:
     return corpus._replace(parts=parts)
 
 
+def narrowed(source: Corpus, problem: Problem, split: int) -> tuple[Corpus, np.ndarray]:
+    """The known and novel rows of a split, and a mask of those among all rows."""
+    if not problem.classes:
+        return source, np.ones(len(source.labels), bool)
+    classes = problem.classes(source.classes, split)
+    if len(classes) < _FEWEST_CLASSES:
+        raise InputError(
+            f"The data have {len(source.classes)} classes, which leaves too few for "
+            f"split {split}. Give the whole of {problem.data}."
+        )
+    corpus = source.only(classes)
+    if problem.tests_half:
+        parts = corpus.parts.copy()
+        parts[corpus.rows("train")[1::2]] = "test"
+        corpus = corpus._replace(parts=parts)
+    return corpus, np.isin(source.labels, classes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Library:
     """Where the models and the data are, and a `cache` folder for activations."""
@@ -81,12 +140,16 @@ class Library:
     resnet18: str = backbone.NAME
     sst2: str | None = None
     distilbert: str = distilbert.NAME
+    dinov2: str = dinov2.NAME
     tuning: transfer.Tuning = dataclasses.field(default_factory=transfer.Tuning)
 
     def check(self, names: Iterable[str]) -> None:
         """Fails at once if the data or the model of a problem cannot be had."""
-        for data in {PROBLEMS[name].data for name in names}:
-            corpus = self.corpus(data)
+        for problem in (PROBLEMS[name] for name in names):
+            corpus = self.corpus(data := problem.data)
+            narrowed(corpus, problem, problem.splits[-1])
+            if problem.second_encoder:
+                dinov2.variables(hub.weights(self.dinov2), _SECOND_SIDE)
             if data == "cifar100":
                 backbone.variables(hub.weights(self.resnet18))
                 continue
@@ -115,24 +178,30 @@ class Library:
     def trial(self, name: str, split: int, *, developing: bool = False) -> Trial:
         """The activations of the problem `name`, in one of its splits."""
         problem = PROBLEMS[name]
-        whole = corpus = self.corpus(problem.data)
+        source = self.corpus(problem.data)
+        whole, chosen = narrowed(source, problem, split)
+        name, corpus = problem.shares or name, whole
         if problem.rows:
             name, used = problem.data, sampled(whole, problem.rows, split, developing)
         else:
             if len(problem.splits) > 1:
-                corpus = whole.without(slice(split, None, _NOVEL_EVERY))
+                step = problem.novel_every
+                corpus = whole.without(slice(split % step, None, step))
             used = corpora.development(corpus, problem.tuned) if developing else corpus
-        encode, last, key = self._encoder(name, corpus if problem.tuned else whole)
-        found = cached(self._path(name, *key), lambda: encode(whole.inputs))
+        encode, last, key = self._encoder(name, corpus if problem.tuned else source)
+        found = cached(self._path(name, *key), lambda: encode(source.inputs))[chosen]
+        if problem.second_encoder:
+            found = self._with_dinov2(found, whole.inputs)
 
         def encoded(what: str, inputs: np.ndarray) -> Activations:
             digest = hashlib.sha256(inputs.data).hexdigest()
             path = self._path(f"{name}_{what}", *key, digest)
-            return cached(path, lambda: encode(inputs))
+            first = cached(path, lambda: encode(inputs))
+            return self._with_dinov2(first, inputs) if problem.second_encoder else first
 
         seed = int(developing)
         if problem.data == "cifar100":
-            familiar = whole.inputs[whole.rows("train" if developing else "test")]
+            familiar = source.inputs[source.rows("train" if developing else "test")]
             kinds, inputs = junk.IMAGES, junk.images(familiar, seed)
         else:
             kinds, inputs = junk.TEXTS, junk.texts(seed)
@@ -146,7 +215,9 @@ class Library:
         train, held_out, test = map(
             LabelledRows(found, used.labels).take, map(used.rows, corpora.PARTS)
         )
-        trial = Trial(train, held_out, test, last).with_junk(odd, kinds, head, seed)
+        second = dinov2.LAYER if problem.second_encoder else None
+        trial = Trial(train, held_out, test, last, second_encoder=second)
+        trial = trial.with_junk(odd, kinds, head, seed)
 
         def shifted() -> dict[str, LabelledRows]:
             rng = np.random.default_rng(0)
@@ -168,6 +239,15 @@ class Library:
     def _path(self, name: str, *inputs: object) -> Path:
         fingerprint = hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
         return self.cache / "activations" / f"{name}_{fingerprint}.safetensors"
+
+    def _with_dinov2(self, found: Activations, images: np.ndarray) -> Activations:
+        weights = hub.weights(self.dinov2)
+        key = hashlib.sha256(images.data).hexdigest(), hub.digest(weights), _SECOND_SIDE
+        path = kept(
+            self._path("dinov2", *key),
+            lambda: {dinov2.LAYER: dinov2.encode(weights, images, _SECOND_SIDE)},
+        )
+        return Activations({**found.layers, **load_arrays(path)}, found.logits)
 
     def _encoder(self, name: str, corpus: Corpus) -> Encoder:
         """Nothing is fine-tuned or compiled until it is called."""
