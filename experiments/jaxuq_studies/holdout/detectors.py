@@ -8,7 +8,10 @@ import numpy as np
 
 import jaxuq
 from jaxuq.extend import CLASSES, Method
+from jaxuq_studies.holdout.delta_knn import DeltaKNN
 from jaxuq_studies.holdout.max_logit import NormalizedMaxLogit
+from jaxuq_studies.holdout.nci import NCI
+from jaxuq_studies.holdout.scale import SCALE
 
 _FEWEST_ROWS = 2  # Of a class, below which `rare_classes` applies.
 
@@ -43,6 +46,9 @@ def by_name(last: str) -> dict[str, Method]:
         "gen": jaxuq.GEN(),
         "sirc": jaxuq.SIRC(layers=[last]),
         "trust": jaxuq.TrustScore(layers=[last], rare_classes="reject"),
+        "delta_knn": DeltaKNN(layers=[last]),
+        "scale": SCALE(layers=[last]),
+        "nci": NCI(layers=[last]),
         "mixture": jaxuq.GaussianMixture(rare_classes="reject"),
         "combined": jaxuq.Combined([latent, jaxuq.Margin()]),
     }

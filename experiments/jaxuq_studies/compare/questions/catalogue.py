@@ -1,5 +1,6 @@
 """The questions that every problem asks, and which methods answer each."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -8,7 +9,15 @@ import numpy as np
 import jaxuq
 from jaxuq_studies.compare import resume
 from jaxuq_studies.compare.experiment import Experiment
-from jaxuq_studies.compare.questions import brier, peers, ranking, rare, shift, traffic
+from jaxuq_studies.compare.questions import (
+    brier,
+    encoders,
+    peers,
+    ranking,
+    rare,
+    shift,
+    traffic,
+)
 
 NAMES = ("auroc", "junk", "few_rows", "shift", "rare", "brier", "traffic")
 _COVERAGE = 0.9
@@ -38,9 +47,10 @@ def junk(method: str, experiment: Experiment) -> Iterator[resume.Row]:
 def rows(question: str, method: str, experiment: Experiment) -> list[resume.Row]:
     """The rows of `method` for one of `NAMES`, if it is asked that question."""
     if question == "auroc":
-        if method in peers.MEASURES:
-            return experiment.rows(question, method, peers.MEASURES[method], _CHOICES)
-        return experiment.rows(question, method, ranking.measure)
+        measure = peers.MEASURES.get(method, ranking.measure)
+        version = _CHOICES if method in peers.MEASURES else ""
+        on_each = functools.partial(encoders.on_each, measure)
+        return experiment.rows(question, method, on_each, version)
     if question == "junk" and method in ("default", "neighbors", "softmax"):
         return experiment.rows(question, method, junk, resume.code_digest())
     if question == "few_rows" and method == "default":

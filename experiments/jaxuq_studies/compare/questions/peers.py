@@ -1,25 +1,40 @@
 """The AUROCs of the peers that have layers or settings to choose, each at its best."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import special
 
 import jaxuq
-from jaxuq.extend import CLASSES
+from jaxuq.extend import CLASSES, Sample
 from jaxuq_studies.annotations import Array
 from jaxuq_studies.compare import resume
 from jaxuq_studies.compare.experiment import Experiment
 from jaxuq_studies.compare.questions.ranking import QUESTIONS, aurocs, ranks
-from jaxuq_studies.compare.trial import LabelledRows
-from jaxuq_studies.holdout import detectors
+from jaxuq_studies.compare.trial import LabelledRows, Trial
+from jaxuq_studies.holdout import delta_knn, detectors, nci, scale
 
 # For GEN: OpenOOD's exponents, and its counts with smaller ones. Defaults come first.
 GAMMAS = (0.1, 0.01, 0.5, 1, 2, 5, 10)
 TOPS = (100, 2, 5, 10, 20, 50, 1000)
 ORDERS = range(10)  # Of the p-norm, as in Cattelan and Silva's code.
+# For SCALE and NCI: the sweeps of their authors' code, with its default first.
+PERCENTILES = (85, 50, 55, 60, 65, 70, 75, 80, 90, 95, 97, 99)
+ALPHAS = (1e-4, 1e-3, 1e-2, 1e-1)
+# For Δ-KNN: each `k` with each weight of the margin. Its code's defaults come first.
+NEIGHBOURS_AND_WEIGHTS = tuple(
+    itertools.product((25, 1, 5, 10, 50), (0, 3, 0.01, 0.03, 0.1, 0.3, 1, 10))
+)
 _BANK_SHARE = 100  # NNGuide's authors keep one training row in so many.
+_SWEEPS: dict[str, tuple[Callable[..., jax.Array], Sequence[Any]]] = {
+    "scale": (scale.sweep, PERCENTILES),
+    "nci": (nci.sweep, ALPHAS),
+    "delta_knn": (delta_knn.sweep, NEIGHBOURS_AND_WEIGHTS),
+}
 
 
 def _aurocs(raw: Array, rows: LabelledRows) -> resume.Row:
@@ -105,19 +120,68 @@ def gen_scores(logits: Array) -> Iterator[np.ndarray]:
             yield -sums[:, top - 1]
 
 
-def gen(method: str, experiment: Experiment) -> Iterator[resume.Row]:
-    """Held-out rows cannot tell what suits novel ones, so there the best counts."""
-    _, held_out, test, *_ = experiment.trial()
-    experiment.fitted(method)  # Refuses the outputs that it cannot read.
+def _each_setting(
+    scores: Callable[[jaxuq.Activations], Iterable[Array]], trial: Trial
+) -> tuple[pd.DataFrame, int]:
+    """The test rows' AUROCs, and the setting that ranks held-out errors best."""
 
     def ranked(rows: LabelledRows) -> pd.DataFrame:
-        scores = gen_scores(rows.activations.logits)
-        return pd.DataFrame(_aurocs(raw, rows) for raw in scores)
+        return pd.DataFrame(_aurocs(raw, rows) for raw in scores(rows.activations))
 
-    found = ranked(test)
-    best = ranked(held_out)["errors"].fillna(0).argmax() if held_out else 0
+    spare = trial.held_out
+    best = ranked(spare)["errors"].fillna(0).argmax() if spare else 0
+    return ranked(trial.test), int(best)
+
+
+def _highest(found: pd.DataFrame, best: int) -> resume.Row:
+    """Held-out rows cannot tell what suits novel ones, so there the best counts."""
     row: resume.Row = {question: found[question].max() for question in QUESTIONS}
-    yield {"method": method, **row, "errors": found["errors"][best]}
+    return row | {"errors": found["errors"][best]}
+
+
+def gen(method: str, experiment: Experiment) -> Iterator[resume.Row]:
+    """At the best of its settings."""
+    experiment.fitted(method)  # Refuses the outputs that it cannot read.
+    found = _each_setting(lambda rows: gen_scores(rows.logits), experiment.trial())
+    yield {"method": method, **_highest(*found)}
+
+
+def _swept(method: str, experiment: Experiment) -> tuple[pd.DataFrame, int]:
+    """`_each_setting` for a peer that scores all its settings in one program."""
+    sweep, settings = _SWEEPS[method]
+    trial = experiment.trial()
+    peer = experiment.fitted(method).method  # Refuses the rows that it cannot read.
+
+    def read(rows: jaxuq.Activations) -> jaxuq.Activations:
+        layers = {trial.last: np.asarray(rows.layers[trial.last], np.float32)}
+        logits = CLASSES.canonical(np.asarray(rows.logits, np.float32))
+        return jaxuq.Activations(layers, logits)
+
+    train, labels = trial.train
+    state = peer.fit(Sample(read(train), labels, np.ones(len(labels))))
+    program = jax.jit(lambda state, rows: sweep(state, rows, settings))
+
+    def scores(rows: jaxuq.Activations) -> np.ndarray:
+        raw = np.asarray(program(state, read(rows)))
+        return np.where(np.isfinite(raw), raw, -np.inf)
+
+    return _each_setting(scores, trial)
+
+
+def on_the_head(method: str, experiment: Experiment) -> Iterator[resume.Row]:
+    """SCALE and NCI, at their authors' default and at the best of their sweep."""
+    found, best = _swept(method, experiment)
+    yield {"method": method, **found.loc[0]}
+    yield {"method": f"{method} (best)", **_highest(found, best)}
+
+
+def on_errors(method: str, experiment: Experiment) -> Iterator[resume.Row]:
+    """Δ-KNN alone and with the margin, and as it ranks held-out errors best."""
+    found, best = _swept(method, experiment)
+    yield {"method": method, **found.loc[0]}
+    yield {"method": f"{method} (with margin)", **found.loc[1]}
+    case = "k={}, weight={}".format(*NEIGHBOURS_AND_WEIGHTS[best])
+    yield {"method": f"{method} (best)", "case": case, **found.loc[best]}
 
 
 def pnorm(method: str, experiment: Experiment) -> Iterator[resume.Row]:
@@ -145,4 +209,7 @@ MEASURES: dict[str, Callable[[str, Experiment], Iterator[resume.Row]]] = {
     "trust": trust,
     "gen": gen,
     "pnorm": pnorm,
+    "scale": on_the_head,
+    "nci": on_the_head,
+    "delta_knn": on_errors,
 }
