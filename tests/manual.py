@@ -46,6 +46,7 @@ def trained():
         "model": model,
         "variables": variables,
         "forward": forward,
+        "embed": np.tanh,
         "detector": jaxuq.fit(forward(x[:3000]), labels[:3000]),
         "x_train": x[:3000],
         "y_train": labels[:3000],

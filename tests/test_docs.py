@@ -89,6 +89,9 @@ def test_python_examples(page, paste):
     names = paste(page, **trained(), **tagged() if page.stem == "multi-label" else {})
     if page.name == "guide.md":
         assert names["accepted"].mean() == pytest.approx(0.95, abs=0.05)
+    if page.name == "hub.md":
+        assert "second" in names["detector"].layers
+        assert names["verdict"].accepted.mean() == pytest.approx(0.95, abs=0.05)
 
 
 def test_planted_labels_are_the_suspects(paste):
