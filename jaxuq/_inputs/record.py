@@ -21,7 +21,7 @@ class Inputs(NamedTuple):
     """Statistics of the training inputs. They hold no row."""
 
     limits: Table | Signal
-    guess_error: Array | None  # [outputs], the root-mean-square gap between two targets
+    guess_error: Array | None  # [outputs], the targets' standard deviation
 
 
 def _least_two(*parts: np.ndarray) -> np.ndarray:
@@ -65,7 +65,7 @@ class Watcher:
         if self._stream.output.quantities(sample.labels) is None:
             return Inputs(limits, None)
         spread = np.ma.masked_invalid(sample.labels.astype(np.float64)).std(0).filled(0)
-        return Inputs(limits, (np.sqrt(2) * spread).astype(np.float32))
+        return Inputs(limits, spread.astype(np.float32))
 
 
 def _with_input(rows: TrainingRows, x: np.ndarray) -> TrainingRows:

@@ -14,7 +14,6 @@ from jaxuq import Activations
 from jaxuq_studies.annotations import Array
 from jaxuq_studies.data.compounds import Compounds
 from jaxuq_studies.models import small_sets
-from jaxuq_studies.models.model import activations
 from jaxuq_studies.regression.study import COVERAGE, half_widths, standardised
 
 UNSEEN = "F", "Cu", "Se"
@@ -94,7 +93,8 @@ def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFra
             _beta_nll if outputs > 1 else loss, steps, 128, 3e-3
         )
         params = small_sets.train(model, schedule, key, x[train], y[train], len(train))
-        return jax.device_get(activations(model, params, x))
+        forward = jaxuq.capture(model, params, call=lambda model, x: model(x).logits)
+        return jax.device_get(forward(x))
 
     def with_floor(spread: np.ndarray, errors: np.ndarray) -> np.ndarray:
         floors = np.median(spread[train]) * np.array(_FLOORS)
@@ -107,8 +107,7 @@ def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFra
     of_one, of_mean, of_head = (
         np.abs(f - y) for f in (first.logits, mean, head[:, :1])
     )
-    rigidities = llpr(np.asarray(first.layers[max(first.layers)]), train, _RIDGES)
-    first = Activations({**first.layers, "input": x}, first.logits)
+    rigidities = llpr(np.asarray(first.layers["logits:input"]), train, _RIDGES)
     detector = jaxuq.fit(first[train], y[train], jaxuq.LatentRegression())
     detector = jaxuq.calibrate(detector, first[held], labels=y[held])
     low, high = jax.device_get(jaxuq.interval(detector, first, COVERAGE))
