@@ -169,6 +169,7 @@ def test_a_saved_detector_refuses_other_weights(weights, tmp_path):
 
 @pytest.mark.parametrize("method", [jaxuq.LatentNeighbors(), jaxuq.Mahalanobis()])
 @pytest.mark.parametrize("layers", [["hidden0"], ["hidden0", "hidden1"]])
+@pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # All but one class are rare.
 def test_another_body_is_refused_and_a_shift_is_not(weights, method, layers):
     method = dataclasses.replace(method, layers=layers)
     detector = jaxuq.fit(forward(weights["first"], X), Y, method)

@@ -69,11 +69,13 @@ class Distances(NamedTuple):
       to_nearest: The log squared Mahalanobis distance to the nearest class, with the
         residual of the PCA, `[n, layers]`.
       log_lengths: The rows' own, `[n, layers]`.
+      to_all: The squared Mahalanobis distance to all classes as one, `[n, layers]`.
     """
 
     to_classes: Array
     to_nearest: Array
     log_lengths: Array
+    to_all: Array
 
 
 def _layer_weights(
@@ -177,11 +179,12 @@ def fit(
 
 def measure(geometry: Geometry, layers: Mapping[str, Array]) -> Distances:
     """The distances of the rows of `layers`."""
-    coordinates, to_gaussians, residuals, log_lengths = [], [], [], []
+    coordinates, to_gaussians, to_all, residuals, log_lengths = [], [], [], [], []
     for name, fitted in sorted(geometry.space.layers.items()):
         y, residual, log_length = normalized_pca.project(fitted, layers[name])
         coordinates.append(y)
         to_gaussians.append(gaussians.squared_distances(geometry.gaussians[name], y))
+        to_all.append((y**2 / fitted.principal.variances[None]).sum(1))
         # Each axis that the PCA dropped has the mean of their variances.
         residuals.append(residual * max(len(fitted.live) - y.shape[1], 1))
         log_lengths.append(log_length)
@@ -195,7 +198,8 @@ def measure(geometry: Geometry, layers: Mapping[str, Array]) -> Distances:
     farthest = xp.where(present, squared, 0).max(2, keepdims=True)
     squared = xp.where(present, squared, farthest) + geometry.floors[None, :, None]
     to_nearest = xp.log(squared[:, 1:].min(2) + xp.stack(residuals, axis=1))
-    return Distances(squared, to_nearest, xp.stack(log_lengths, axis=1))
+    by_layer = (xp.stack(x, axis=1) for x in (log_lengths, to_all))
+    return Distances(squared, to_nearest, *by_layer)
 
 
 def measured_on_host(fitted: Geometry, layers: Mapping[str, Array]) -> Distances:

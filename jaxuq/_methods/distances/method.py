@@ -20,7 +20,6 @@ from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass
 from jaxuq._numerics import weighted
 
 _DISTANCES_SHARE, _HALF_SHARE_ROWS = 0.9, 30  # In the stack; rows of each class
-_LOWEST_LOGIT = -80
 _LEAST_RATE, _DOUBTFUL_LOG_ODDS = 0.01, -1
 _FEWEST_HELD_OUT = 400  # Of which a quarter can refit the stack.
 _RARE = 0.1  # Of the mean number of rows in a class
@@ -35,7 +34,7 @@ def _coefficients(
     The distances count for more, the more rows they were fitted to.
     """
     share = _DISTANCES_SHARE * rows_a_class / (rows_a_class + _HALF_SHARE_ROWS)
-    possible = measures[np.arange(len(labels)), -1, labels] > _LOWEST_LOGIT
+    possible = measures[np.arange(len(labels)), -1, labels] > stacking.LOWEST_LOGIT
     of_distances = stacking.fit(measures[:, :-1], labels, weights)
     of_logits = stacking.fit(measures[:, -1:], labels, weights * possible)
     return np.append(share * of_distances, (1 - share) * of_logits).astype(np.float32)
@@ -114,7 +113,9 @@ class LatentDistances(ByClass):
         fitted, aside, distances = left_out.fit(sample, sets, self.patches)
         labels, weights, right = aside.labels, aside.weights, aside.correct
         logits = np.asarray(aside.activations.logits)
-        measures = stacking.with_logits(distances.to_classes, logits, _LOWEST_LOGIT)
+        measures = stacking.with_logits(
+            distances.to_classes, logits, stacking.LOWEST_LOGIT
+        )
 
         rows_a_class = len(sample.labels) / np.count_nonzero(fitted.present)
         coefficients = _coefficients(measures, labels, weights, rows_a_class)
@@ -123,16 +124,15 @@ class LatentDistances(ByClass):
         errors = errors - _optimism(errors, measures, aside)
         tails = support.fit(distances, labels, weights)
         outlying = support.outlyingness(tails, distances)
-        familiarity = novelty.fit(
-            measures[right], outlying[right], coefficients, weights[right]
-        )
-        familiar = novelty.score(familiarity, measures, outlying)
+        evidence = novelty.Evidence(distances, measures, outlying)
+        familiarity = novelty.fit(evidence, aside, right, coefficients)
+        familiar = familiarity.score(evidence)
         support_margin = tails.limit - outlying.max((1, 2))
         threshold = validation.threshold(errors[right], weights[right])
         return State(
             counts=counts,
             are_probabilities=softmax,
-            lowest_logit=np.array([_LOWEST_LOGIT], np.float32),
+            lowest_logit=np.array([stacking.LOWEST_LOGIT], np.float32),
             geometry=fitted,
             classifier=Classifier(coefficients, threshold),
             margins=stacking.margins(measures, weights),

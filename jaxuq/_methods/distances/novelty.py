@@ -6,82 +6,107 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._data.reservoir import Sample
 from jaxuq._methods.distances import stacking
+from jaxuq._methods.distances.geometry import Distances
 from jaxuq._methods.shared import validation
 from jaxuq._numerics import weighted
 
 _SPREAD = 1.5  # Of the score, which then reads roughly as log-odds.
-_LOG_ODDS_WEIGHT, _MAHALANOBIS_WEIGHT, _MANY_RIVALS = 0.4, 4, 50
+# The weights of the first four terms, where classes lie apart and where they overlap.
+_APART, _OVERLAPPING = np.array([[1, 0.3, 0.1, 0], [0.2, 0.7, 1, 0.3]])
+_HALF_OVERLAP = 0.06  # The patches' error rate at which both count alike.
+_MAHALANOBIS_WEIGHT = 4  # With two classes. It falls as the square of the rivals.
+_LAYER_POWER, _LEAST_RATE = 4, 0.01  # Of a layer's error rate
 _CLASS_CENTRING, _PRIOR_ROWS = 0.5, 5
 _LEAST_SPREAD = 0.01
 
 
-@saved_as("distances.Familiarity")
+class Evidence(NamedTuple):
+    """What the novelty score reads of some rows."""
+
+    distances: Distances
+    measures: Array  # From `stacking.with_logits`
+    outlying: Array  # From `support.outlyingness`
+
+
+@saved_as("distances.NearestClass")
 class Novelty(NamedTuple):
     """The score is `terms · gains`, less the threshold of the nearest class."""
 
     coefficients: Array  # [2 + layers], of the stack, before any held-out labels
-    gains: Array  # [4]
+    layer_weights: Array  # [layers], in the relative Mahalanobis distance
+    gains: Array  # [5]
     thresholds: Array  # [classes]
 
+    def score(self, rows: Evidence) -> Array:
+        """Above 0 for 95% of right answers."""
+        terms = _terms(rows, self.coefficients, self.layer_weights)
+        xp, nearest = terms.__array_namespace__(), rows.measures[:, 0].argmax(1)
+        return (terms * self.gains[None]).sum(1) - xp.take(self.thresholds, nearest)
 
-def _terms(measures: Array, outlying: Array, coefficients: Array) -> Array:
-    """Signs of a familiar class, `[n, 4]`, whatever the model's answer."""
-    xp, second = (
-        measures.__array_namespace__(),
-        stacking.stacked(coefficients, measures),
-    )
-    mahalanobis = xp.exp(-measures[:, 1:-1])
+
+def _energy(gaps: Array) -> Array:
+    """The logits' log-sum-exp (Liu et al., 2020), above their mean.
+
+    That is the same for log-probabilities. Logits fade out of the mean as they near
+    those of masked classes.
+    """
+    xp = gaps.__array_namespace__()
+    shown = xp.minimum(2 * (1 - gaps / stacking.LOWEST_LOGIT), 1)
+    return xp.log(xp.exp(gaps).sum(1)) - (gaps * shown).sum(1) / shown.sum(1)
+
+
+def _terms(rows: Evidence, coefficients: Array, layer_weights: Array) -> Array:
+    """Signs of a familiar class, `[n, 5]`, whatever the model's answer."""
+    distances, measures, outlying = rows
+    second = stacking.stacked(coefficients, measures)
+    relative = distances.to_all - distances.to_classes[:, 1:].min(2)  # Ren et al., 2021
     found = [
         measures[:, 0].max(1),  # Of the nearest patch
         stacking.log_odds(second, second.argmax(1)),
+        (relative * layer_weights[None]).sum(1),
+        _energy(measures[:, -1]),
         -outlying[:, 0].mean(1),  # The plain Mahalanobis distance
-        (mahalanobis.mean(2) - mahalanobis.min(2)).sum(1),  # And the relative one
     ]
-    return xp.stack(found, axis=1)
+    return measures.__array_namespace__().stack(found, axis=1)
 
 
-def _weights(classes: int) -> np.ndarray:
-    """Of the standardised `_terms`.
+def _weights(error_rate: float, classes: int) -> np.ndarray:
+    """Of the standardised `_terms`, given how often the nearest patch is wrong.
 
-    Among many classes a new one lies between the known ones, which the relative
-    distance shows. Beside a few it lies far from all, which the plain one shows.
+    If the known classes lie apart, a new one lies apart from them too, which the
+    patches show. If they overlap, it lies among them, and shows only by belonging to
+    none more than to all. Beside very few classes it lies far from all of them.
     """
-    rivals = max(classes - 1, 1)
-    plain, relative = _MAHALANOBIS_WEIGHT / rivals**2, rivals / (rivals + _MANY_RIVALS)
-    return np.array([1, _LOG_ODDS_WEIGHT, plain, relative], np.float32)
-
-
-def score(novelty: Novelty, measures: Array, outlying: Array) -> Array:
-    """Above 0 for 95% of right answers.
-
-    Args:
-      novelty: From `fit`.
-      measures: From `stacking.with_logits`.
-      outlying: From `support.outlyingness`.
-    """
-    terms = _terms(measures, outlying, novelty.coefficients)
-    xp, nearest = measures.__array_namespace__(), measures[:, 0].argmax(1)
-    return (terms * novelty.gains[None]).sum(1) - xp.take(novelty.thresholds, nearest)
+    overlap = error_rate**2 / (error_rate**2 + _HALF_OVERLAP**2)
+    plain = _MAHALANOBIS_WEIGHT / max(classes - 1, 1) ** 2
+    return np.append(_APART + overlap * (_OVERLAPPING - _APART), plain)
 
 
 def fit(
-    measures: Array, outlying: Array, coefficients: np.ndarray, weights: np.ndarray
+    rows: Evidence, aside: Sample, right: np.ndarray, coefficients: np.ndarray
 ) -> Novelty:
-    """From the right answers among the validation rows.
+    """From the validation rows, of which those that are `right` set the scale.
 
-    A class is partly centred on its own mean, so one that is rare or varied looks less
-    new. Centred wholly, a varied class would hide the new rows beside it.
+    A layer counts for more, the better its Gaussians classify. A class is partly
+    centred on its own mean, so one that is rare or varied looks less new. Centred
+    wholly, a varied class would hide the new rows beside it.
     """
-    terms = np.asarray(_terms(measures, outlying, coefficients))
-    nearest, classes = np.asarray(measures[:, 0].argmax(1)), measures.shape[2]
-    members = (nearest[:, None] == np.arange(classes)).astype(np.float32)
+    answers = np.asarray(rows.distances.to_classes).argmin(2)
+    rates = weighted.mean(answers != aside.labels[:, None], aside.weights)
+    of_layers = rates[1:] + _LEAST_RATE
+    layer_weights = np.float32((of_layers.min() / of_layers) ** _LAYER_POWER)
+
+    terms = np.asarray(_terms(rows, coefficients, layer_weights))[right]
+    nearest, weights = answers[right, 0], aside.weights[right]
+    members = np.float32(nearest[:, None] == np.arange(rows.measures.shape[2]))
     overall = weighted.mean(terms, weights)
     shifts = members.T @ (terms - overall) / (members.sum(0)[:, None] + _PRIOR_ROWS)
     centres = overall + _CLASS_CENTRING * shifts
     centred = terms - centres[nearest]
     spreads = weighted.std(centred, weights) + _LEAST_SPREAD
-    gains = _weights(len(np.unique(nearest))) / spreads
+    gains = np.float32(_weights(rates[0], len(np.unique(nearest))) / spreads)
     gains *= _SPREAD / (weighted.std(centred @ gains, weights) + _LEAST_SPREAD)
     threshold = validation.threshold(centred @ gains, weights)
-    return Novelty(coefficients, gains, centres @ gains + threshold)
+    return Novelty(coefficients, layer_weights, gains, centres @ gains + threshold)

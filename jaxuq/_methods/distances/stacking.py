@@ -7,6 +7,7 @@ from jaxuq._core.types import Array
 from jaxuq._numerics import logistic
 from jaxuq._numerics.newton import Prior
 
+LOWEST_LOGIT = -80  # Below a row's largest. Masked classes are raised to it.
 _PRECISION, _REFIT_PRECISION = 0.3, 5.0  # Of a coefficient, in units of its margin.
 _LEAST_MARGIN = 0.01
 

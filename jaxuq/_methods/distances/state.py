@@ -56,7 +56,7 @@ class State(NamedTuple):
 
         errors = stacking.log_odds(second, answers)
         outlying = support.outlyingness(self.support, distances)
-        familiar = novelty.score(self.novelty, measures, outlying)
+        familiar = self.novelty.score(novelty.Evidence(distances, measures, outlying))
         margins = self.support.limit[None] - outlying.max(1)
         second = jnp.where(outputs.masked(rows.logits), outputs.MASKED, second)
         found = self.joint.scores(errors, familiar, margins, self.geometry.gaussians)

@@ -27,7 +27,7 @@ class Support(NamedTuple):
 
 def _statistics(distances: Distances) -> Array:
     """Each layer's log distance, at unit length and at the row's own: `[n, 2, L]`."""
-    _, nearest, log_lengths = distances
+    nearest, log_lengths = distances.to_nearest, distances.log_lengths
     return nearest.__array_namespace__().stack(
         [nearest, nearest + 2 * log_lengths], axis=1
     )

@@ -186,8 +186,9 @@ class LatentMultiLabel(Method):
         mean_limit = weighted.quantile(means, [_FAMILIAR_SHARE], weights).astype("f4")
         support_margin = _support_margins(tails, mean_limit, outlying).min(1)
         of_clusters = stacking.fit(measures, aside.labels, weights)
-        familiarity = novelty.fit(measures, outlying, of_clusters, weights)
-        familiar = novelty.score(familiarity, measures, outlying)
+        evidence = novelty.Evidence(distances, measures, outlying)
+        familiarity = novelty.fit(evidence, aside, aside.correct, of_clusters)
+        familiar = familiarity.score(evidence)
 
         rank = np.arange(len(clusters)) - np.searchsorted(clusters, clusters)
         landmarks = np.argsort(rank, kind="stable")[: self.landmarks]
@@ -232,7 +233,8 @@ class LatentMultiLabel(Method):
         layers, usual = activations.layers, sorted(state.usual_lengths.items())
         distances = geometry.measure(state.geometry, layers)
         outlying = support.outlyingness(state.support, distances)
-        familiar = novelty.score(state.novelty, _to_clusters(distances), outlying)
+        evidence = novelty.Evidence(distances, _to_clusters(distances), outlying)
+        familiar = state.novelty.score(evidence)
         margins = _support_margins(state.support, state.mean_limit, outlying)
         margins -= jnp.stack([lengths.penalty(x, layers[k]) for k, x in usual], 1)
 
