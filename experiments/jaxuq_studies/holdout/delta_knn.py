@@ -60,7 +60,7 @@ class DeltaKNN(Method):
 
 @jax.jit
 def _unit(rows: Array) -> jax.Array:
-    return rows / jnp.sqrt(jnp.square(rows).sum(1, keepdims=True) + 1e-30)
+    return jnp.divide(rows, jnp.sqrt(jnp.square(rows).sum(1, keepdims=True) + 1e-30))
 
 
 def _log_distances(bank: Array, rows: jax.Array, k: int) -> jax.Array:
