@@ -11,7 +11,7 @@ from absl import flags
 from jaxuq import InputError
 from jaxuq_studies.commands import study_flags
 from jaxuq_studies.commands.progress import progress
-from jaxuq_studies.compare import leads, resume, study
+from jaxuq_studies.compare import leads, resume, standings, study
 from jaxuq_studies.compare.experiment import Experiment
 from jaxuq_studies.compare.problems import mnist, multi_label, own, pretrained, unusual
 from jaxuq_studies.compare.questions import catalogue
@@ -81,6 +81,7 @@ def define(values: flags.FlagValues) -> None:
     common = {
         "last": (None, "Your layer that the logits are computed from."),
         "methods": (",".join(detectors.NAMES), "The detectors to compare."),
+        "beside": (None, "A folder of recorded rows, to set the default beside."),
         "out": ("results/compare", "The folder for the results."),
     }
     values.define_each(flags.DEFINE_string, _BENCHMARK | _FILES | common)
@@ -201,6 +202,9 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     methods = values.parse_choices("methods", values.methods, detectors.NAMES)
     asked = values.parse_choices("questions", values.questions, _QUESTIONS)
     results.check_writable(out)
+    earlier = standings.recorded(expanded(values.beside)) if values.beside else None
+    if values.beside and not ("default" in methods and "auroc" in asked):
+        raise InputError("--beside needs the method default, and the question auroc.")
     found: dict[str, list[resume.Row]] = {"own": [], "compare": [], "benchmark": []}
     left_out: list[str] = []
     if any(values[name].present for name in (*_FILES, "last", "layers")):
@@ -229,5 +233,7 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
             texts[name] = _TABLES.get(name, leads.text)(rows)
             results.write_rows(rows, scratch / f"{name}.csv")
             (scratch / f"{name}.md").write_text(texts[name], encoding="utf-8")
+    if earlier is not None and "benchmark" in frames:
+        texts["benchmark"] = standings.text(frames["benchmark"], earlier)
     written = ", ".join(f"{name}.csv and {name}.md" for name in frames)
     print("", *texts.values(), *left_out, f"Wrote {written} in {out}", sep="\n")

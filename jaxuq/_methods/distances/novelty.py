@@ -13,10 +13,10 @@ from jaxuq._methods.shared import validation
 from jaxuq._numerics import weighted
 
 _SPREAD = 1.5  # Of the score, which then reads roughly as log-odds.
-# The weights of the first four terms, where classes lie apart and where they overlap.
-_APART, _OVERLAPPING = np.array([[1, 0.3, 0.1, 0], [0.2, 0.7, 1, 0.3]])
+# The weights of the `_terms`, where classes lie apart and where they overlap.
+_APART, _OVERLAPPING = np.array([[1, 0.3, 0.1, 0, 0], [0.2, 0.7, 1, 0.2, 0.3]])
 _HALF_OVERLAP = 0.06  # The patches' error rate at which both count alike.
-_MAHALANOBIS_WEIGHT = 4  # With two classes. It falls as the square of the rivals.
+_FEW_CLASSES_WEIGHT = 12  # Added to the last term's, over the square of the rivals.
 _LAYER_POWER, _LEAST_RATE = 4, 0.01  # Of a layer's error rate
 _CLASS_CENTRING, _PRIOR_ROWS = 0.5, 5
 _LEAST_SPREAD = 0.01
@@ -57,15 +57,25 @@ def _energy(gaps: Array) -> Array:
     return xp.log(xp.exp(gaps).sum(1)) - (gaps * shown).sum(1) / shown.sum(1)
 
 
+def _relative(distances: Distances) -> Array:
+    """Each layer's relative Mahalanobis distance, negated (Ren et al., 2021).
+
+    With few rows the classes' covariance is shrunk, and that of all rows is not. A far
+    row would then seem nearer to a class than to all, so the mean over classes caps it.
+    """
+    to_classes = distances.to_classes[:, 1:]
+    xp = to_classes.__array_namespace__()
+    return xp.minimum(distances.to_all, to_classes.mean(2)) - to_classes.min(2)
+
+
 def _terms(rows: Evidence, coefficients: Array, layer_weights: Array) -> Array:
     """Signs of a familiar class, `[n, 5]`, whatever the model's answer."""
     distances, measures, outlying = rows
     second = stacking.stacked(coefficients, measures)
-    relative = distances.to_all - distances.to_classes[:, 1:].min(2)  # Ren et al., 2021
     found = [
         measures[:, 0].max(1),  # Of the nearest patch
         stacking.log_odds(second, second.argmax(1)),
-        (relative * layer_weights[None]).sum(1),
+        (_relative(distances) * layer_weights[None]).sum(1),
         _energy(measures[:, -1]),
         -outlying[:, 0].mean(1),  # The plain Mahalanobis distance
     ]
@@ -80,8 +90,9 @@ def _weights(error_rate: float, classes: int) -> np.ndarray:
     none more than to all. Beside very few classes it lies far from all of them.
     """
     overlap = error_rate**2 / (error_rate**2 + _HALF_OVERLAP**2)
-    plain = _MAHALANOBIS_WEIGHT / max(classes - 1, 1) ** 2
-    return np.append(_APART + overlap * (_OVERLAPPING - _APART), plain)
+    weights = _APART + overlap * (_OVERLAPPING - _APART)
+    weights[-1] += _FEW_CLASSES_WEIGHT / max(classes - 1, 1) ** 2
+    return weights
 
 
 def fit(
