@@ -31,7 +31,7 @@ from jaxuq._capture.segments import Segments
 from jaxuq._capture.taps import tapping
 from jaxuq._core import checks, padding
 from jaxuq._core.types import INPUT_LAYER, Activations, InputError, PyTree, Tag
-from jaxuq._data.weights import Fingerprint
+from jaxuq._data.origin.weights import Fingerprint
 
 _STATIC = {"static": True}
 

@@ -9,8 +9,8 @@ from jax.extend import core
 
 from jaxuq._capture.program import equations
 from jaxuq._capture.program.graph import Graph, Value
-from jaxuq._data import weights
-from jaxuq._data.weights import Fingerprint
+from jaxuq._data.origin import weights
+from jaxuq._data.origin.weights import Fingerprint
 
 
 class Usage(NamedTuple):

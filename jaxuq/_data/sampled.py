@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxuq._core.types import Activations
-from jaxuq._data import axes, head, reservoir, stream
+from jaxuq._data import reservoir, stream
+from jaxuq._data.origin import axes, head
 from jaxuq._kinds import Output
 
 _HEAD_INPUT = "logits:input"  # As `capture` names it.

@@ -17,9 +17,9 @@ from jaxuq._core.types import (
     PyTree,
     fingerprint_of,
 )
-from jaxuq._data import weights
 from jaxuq._data.audit import Audit
 from jaxuq._data.labels import Real, real_positions
+from jaxuq._data.origin import weights
 from jaxuq._data.source import Source
 from jaxuq._kinds import CLASSES, Output
 

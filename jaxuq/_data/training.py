@@ -12,11 +12,11 @@ from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._data import copies, projections
 from jaxuq._data.audit import Audit
-from jaxuq._data.axes import Axes
-from jaxuq._data.head import Head
+from jaxuq._data.origin.axes import Axes
+from jaxuq._data.origin.head import Head
+from jaxuq._data.origin.weights import Fingerprint
 from jaxuq._data.projections import Projections
 from jaxuq._data.sampled import SampledStream
-from jaxuq._data.weights import Fingerprint
 
 
 @saved_as("detector.Training")

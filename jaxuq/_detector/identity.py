@@ -6,7 +6,8 @@ import numpy as np
 from jaxuq._core import checks
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, InputError, fingerprint_of
-from jaxuq._data import axes, head, sampled, weights
+from jaxuq._data import sampled
+from jaxuq._data.origin import axes, head, weights
 from jaxuq._detector import path
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.scoring import judge

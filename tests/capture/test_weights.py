@@ -12,7 +12,7 @@ from perceptron import initial, trained
 
 import jaxuq
 from jaxuq._core.types import fingerprint_of
-from jaxuq._data import weights
+from jaxuq._data.origin import weights
 from jaxuq._detector.identity import model_changed
 
 RANDOM = np.random.default_rng(0)

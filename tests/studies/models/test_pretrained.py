@@ -2,12 +2,15 @@
 
 import sys
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from networks import init
 from sklearn.linear_model import LogisticRegression
 from support import DATA, blobs
 
+import jaxuq
 from jaxuq_studies.data import corpora
 from jaxuq_studies.models import backbone, dinov2, distilbert, hub, minilm, transfer
 
@@ -131,3 +134,11 @@ def test_revisions_are_pinned_and_recorded(monkeypatch, recwarn, has_history):
     assert hub.served == {minilm.NAME: expected}
     assert any("may differ" in str(x.message) for x in recwarn) != has_history
     assert {backbone.NAME, dinov2.NAME, distilbert.NAME} < hub.REVISIONS.keys()
+
+
+def test_the_summary_of_images_is_what_capture_gives_the_resnet():
+    images = np.random.default_rng(0).random((3, 8, 8, 1), np.float32)
+    model = backbone.ResNet18(32)
+    forward = jaxuq.capture(model, init(model, images), layers="input")
+    expected = jax.jit(lambda forward, x: forward(x).layers["input"])(forward, images)
+    np.testing.assert_allclose(backbone.summary(images), expected, rtol=1e-4)

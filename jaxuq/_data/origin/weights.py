@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
-from jaxuq._data.head import roundoff
+from jaxuq._data.origin.head import roundoff
 
 UNUSED, USED, CONSTANT = range(3)  # The roles of an array. A constant is closed over.
 _SAMPLES, _PROJECTIONS, _BLOCK = 32, 16, 1024

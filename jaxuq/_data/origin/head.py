@@ -12,7 +12,7 @@ from scipy import linalg
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
-from jaxuq._data.links import is_behind_link
+from jaxuq._data.origin.links import is_behind_link
 
 WIDEST = 8192  # The Gram matrix of a wider layer costs too much.
 _WIDE, _SCREENED_ROWS = 1024, 384  # Of wider layers only the likeliest is solved.
