@@ -147,7 +147,7 @@ def test_batches_give_the_same_statistics():
 
 
 def test_traffic_may_come_in_batches():
-    detector, rows = fitted("classes")
+    detector, _ = fitted("classes")
     held_out, traffic = (with_input(blobs(400, i)[0], table(400, i)) for i in (5, 6))
     assert not jaxuq.discover(detector, [traffic[:5], traffic[5:]], held_out)
 
