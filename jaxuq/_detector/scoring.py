@@ -101,7 +101,7 @@ def judge(detector: Detector, rows: Rows) -> Evaluation:
 
 def readings(
     detector: Detector, rows: Rows, names: tuple[Any, ...]
-) -> tuple[dict[str, jax.Array], Array]:
+) -> tuple[dict[str, Array], Array]:
     """Raw scores, `"classes"` or `"predictions"`, by name, and which rows are real."""
     found = judge(detector, rows)
     said = {"classes": found.predicted_class, "predictions": found.verdict.prediction}

@@ -249,6 +249,6 @@ def _detector(
     if version in calibration4.VERSIONS:
         calibrated = calibration4.upgraded(calibration, fields)
     else:
-        request = Request(**calibration | {"given": tuple(calibration["given"])})
+        request = Request(**calibration)._replace(given=tuple(calibration["given"]))
         calibrated = Calibration(request, **fields)
     return Detector(chosen, signature, state, calibrated, training, adaptation)

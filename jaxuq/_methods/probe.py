@@ -93,7 +93,7 @@ def _scale(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _extent(x: np.ndarray, weights: np.ndarray) -> Extent:
-    mean, scale = (np.float32(f(x, weights)) for f in (weighted.mean, _scale))
+    mean, scale = (f(x, weights).astype(np.float32) for f in (weighted.mean, _scale))
     return Extent(mean, scale, lengths.fit(x), lengths.fit((x - mean) * scale))
 
 

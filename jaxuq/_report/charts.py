@@ -122,8 +122,8 @@ def _roc(groups: Groups) -> Figure:
     return _with_legend(axes, *_keys(groups))
 
 
-def _risk_coverage(groups: Groups) -> Figure:
-    rows, axes = groups.labelled, _axes("Share accepted", "Error rate among them")
+def _risk_coverage(rows: pd.DataFrame, groups: Groups) -> Figure:
+    axes = _axes("Share accepted", "Error rate among them")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     curve = metrics.risk_coverage(rows["raw_score"], rows["right"])
     axes.plot(*curve, color=_COLOURS[WRONG], label="detector")
@@ -190,10 +190,10 @@ def figures(
     if groups.good and groups.bad:
         yield "ROC curve", _roc(groups)
     if WRONG in groups.bad:
-        yield "Risk and coverage", _risk_coverage(groups)
+        yield "Risk and coverage", _risk_coverage(groups.labelled, groups)
     yield "Scores", _histograms(scores, thresholds)
     if mix is not None:
         yield "Mix of answers", _class_mix(mix)
     yield "Acceptance by threshold", _acceptance(scores, thresholds)
     if groups.labelled is not None and {"p_correct", "softmax"} & set(groups.rows):
-        yield "Reliability diagram", _reliability(groups)
+        yield "Reliability diagram", _reliability(groups.labelled, groups)

@@ -80,7 +80,7 @@ def _changes(
 ) -> Iterator[str]:
     """A method with one score has one thing to say of it."""
     profile = detector._calibration and detector._calibration.profile
-    if profile and np.array_equal(*profile.scores.values()):
+    if profile and np.array_equal(profile.scores["errors"], profile.scores["novelty"]):
         twin = "errors" if detector.method.needs_layers else "novelty"
         found = {name: x for name, x in found.items() if name != twin}
     for test, (event, share, usual) in sorted(found.items(), reverse=True):

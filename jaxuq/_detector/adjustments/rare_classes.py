@@ -79,12 +79,12 @@ class Lift(NamedTuple):
 class Classes(NamedTuple):
     """The held-out rows' predicted classes."""
 
-    of_rows: np.ndarray  # [n], which is `count` for junk and for rows with no score
-    count: int
+    of_rows: np.ndarray  # [n], which is `total` for junk and for rows with no score
+    total: int
 
     def sizes(self, rows: np.ndarray | None = None) -> np.ndarray:
         """How many rows, or how many of these `rows`, each class has."""
-        found = np.bincount(self.of_rows, rows, self.count + 1)
+        found = np.bincount(self.of_rows, rows, self.total + 1)
         return found[:-1].astype(int)
 
     def ranks(self, scores: np.ndarray) -> np.ndarray:
@@ -96,14 +96,14 @@ class Classes(NamedTuple):
 
     def nth(self, scores: np.ndarray, ranks: np.ndarray) -> np.ndarray:
         """Each class's score of that rank, from 1, or infinity if it has too few."""
-        found = np.full(self.count + 1, np.inf, np.float32)
+        found = np.full(self.total + 1, np.inf, np.float32)
         rows = self.ranks(scores) + 1 == np.append(ranks, 0)[self.of_rows]
         found[self.of_rows[rows]] = scores[rows]
         return found[:-1]
 
     def are_rare(self) -> np.ndarray:
         sizes = self.sizes()
-        chance = special.bdtr(sizes, sizes.sum(), 1 / self.count) * self.count
+        chance = special.bdtr(sizes, sizes.sum(), 1 / self.total) * self.total
         return (sizes < _RARE * sizes.mean()) & (chance < _RARE_LEVEL)
 
 
@@ -138,12 +138,12 @@ def _caps(
       rule: Under `max_error`, only rare classes are capped.
     """
     keep, sizes, rows = rule.request.keep, classes.sizes(), len(low)
-    share, rate, candidates = keep**_KEPT_POWER, 1 - keep, np.True_
+    share, rate, candidates = keep**_KEPT_POWER, 1 - keep, np.ones(len(sizes), bool)
     if rule.request.max_error is not None:
         rate, candidates = max(below.mean(), rate), classes.are_rare()
 
     def caps(low: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        usual = (sizes < _FEW_ROWS) & (2 * sizes * classes.count > rows)
+        usual = (sizes < _FEW_ROWS) & (2 * sizes * classes.total > rows)
         on_average = np.ceil((1 - share) * sizes).astype(int)
         fair = np.where(usual, on_average, _tolerance_rank(sizes, share))
         capped = candidates & _stands_out(low, sizes, rate, _CAP_LEVEL)
@@ -182,7 +182,7 @@ def _named(classes: Classes, chosen: np.ndarray) -> str:
 def _warn_of_few_rows(classes: Classes, low: np.ndarray) -> None:
     """Among many classes, one that is never predicted may be unused."""
     sizes = classes.sizes()
-    at_risk = (2 * classes.sizes(low) >= sizes) & ((sizes > 0) | (classes.count == 2))
+    at_risk = (2 * classes.sizes(low) >= sizes) & ((sizes > 0) | (classes.total == 2))
     if (few := at_risk & classes.are_rare() & (sizes < _FEWEST_ROWS)).any():
         warn(
             f"Most answers of a rare class may be rejected: {_named(classes, few)}. "
@@ -194,7 +194,7 @@ def fit(
     raw: np.ndarray, novelty: np.ndarray, classes: Classes, rule: Rule
 ) -> tuple[Lift, np.ndarray]:
     """The lift for new rows, and the held-out rows' scores under their own caps."""
-    keep, zeros = rule.request.keep, np.zeros(classes.count, np.float32)
+    keep, zeros = rule.request.keep, np.zeros(classes.total, np.float32)
     limits = _novelty_limits(novelty, classes, keep)
     identity = Lift(zeros, zeros[:1], zeros[:1] + 1, limits)
     if rule.request.per_class or np.isinf(plain := _markers(raw, rule)).all():
@@ -224,5 +224,5 @@ def fit(
     starts = np.minimum(classes.nth(margins.less_margins(raw), least), target)
     lift = Lift(starts, target, end, limits)
     own = lift._replace(starts=np.minimum(classes.nth(raw, caps + 1), target))
-    raised = own.raised(raw, classes.of_rows.clip(max=classes.count - 1))
+    raised = own.raised(raw, classes.of_rows.clip(max=classes.total - 1))
     return lift, np.where(exempt, raised, raw)

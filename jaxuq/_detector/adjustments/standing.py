@@ -1,7 +1,7 @@
 """What every score adjustment takes and gives."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jaxuq._core.types import Array
 from jaxuq._methods.protocol import Scores
@@ -32,7 +32,7 @@ class Standing(NamedTuple):
     def novelty(self) -> Array:
         return self.own_raw if self.scores.novelty is None else self.scores.novelty
 
-    def with_raw(self, raw: Array) -> "Standing":
+    def with_raw(self, raw: Any) -> "Standing":
         return self._replace(scores=self.scores._replace(raw=raw))
 
 

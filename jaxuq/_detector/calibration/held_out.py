@@ -30,4 +30,4 @@ class HeldOut(NamedTuple):
 
     @property
     def labelled(self) -> np.ndarray:
-        return self.known.any(1)
+        return np.asarray(self.known.any(1))

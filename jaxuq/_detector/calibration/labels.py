@@ -85,7 +85,8 @@ def _closed_accuracy(
     if not closed:
         return None
     hits, seen = (np.bincount(predicted, x, classes) for x in (right, None))
-    return np.float32(np.isin(np.arange(classes), closed) * (hits + 1) / (seen + 2))
+    accuracy = np.isin(np.arange(classes), closed) * (hits + 1) / (seen + 2)
+    return accuracy.astype(np.float32)
 
 
 def fit(

@@ -14,9 +14,9 @@ from jaxuq._numerics import weighted
 
 _SPREAD = 1.5  # Of the score, which then reads roughly as log-odds.
 # The weights of the `_terms`, where classes lie apart and where they overlap.
-_APART, _OVERLAPPING = np.array([[1, 0.3, 0.1, 0, 0], [0.2, 0.7, 1, 0.2, 0.3]])
+_APART, _OVERLAPPING = np.array([[1, 0.3, 0.1, 0, 0], [0.2, 0.7, 1, 0.2, 0.35]])
 _HALF_OVERLAP = 0.06  # The patches' error rate at which both count alike.
-_FEW_CLASSES_WEIGHT = 12  # Added to the last term's, over the square of the rivals.
+_FEW_CLASSES_WEIGHT = 48  # Added to the last term's, over the cube of the rivals.
 _LAYER_POWER, _LEAST_RATE = 4, 0.01  # Of a layer's error rate
 _CLASS_CENTRING, _PRIOR_ROWS = 0.5, 5
 _LEAST_SPREAD = 0.01
@@ -91,7 +91,7 @@ def _weights(error_rate: float, classes: int) -> np.ndarray:
     """
     overlap = error_rate**2 / (error_rate**2 + _HALF_OVERLAP**2)
     weights = _APART + overlap * (_OVERLAPPING - _APART)
-    weights[-1] += _FEW_CLASSES_WEIGHT / max(classes - 1, 1) ** 2
+    weights[-1] += _FEW_CLASSES_WEIGHT / max(classes - 1, 1) ** 3
     return weights
 
 
@@ -107,17 +107,17 @@ def fit(
     answers = np.asarray(rows.distances.to_classes).argmin(2)
     rates = weighted.mean(answers != aside.labels[:, None], aside.weights)
     of_layers = rates[1:] + _LEAST_RATE
-    layer_weights = np.float32((of_layers.min() / of_layers) ** _LAYER_POWER)
+    layer_weights = ((of_layers.min() / of_layers) ** _LAYER_POWER).astype(np.float32)
 
     terms = np.asarray(_terms(rows, coefficients, layer_weights))[right]
     nearest, weights = answers[right, 0], aside.weights[right]
-    members = np.float32(nearest[:, None] == np.arange(rows.measures.shape[2]))
+    members = np.eye(rows.measures.shape[2], dtype=np.float32)[nearest]
     overall = weighted.mean(terms, weights)
     shifts = members.T @ (terms - overall) / (members.sum(0)[:, None] + _PRIOR_ROWS)
     centres = overall + _CLASS_CENTRING * shifts
     centred = terms - centres[nearest]
     spreads = weighted.std(centred, weights) + _LEAST_SPREAD
-    gains = np.float32(_weights(rates[0], len(np.unique(nearest))) / spreads)
+    gains = (_weights(rates[0], len(np.unique(nearest))) / spreads).astype(np.float32)
     gains *= _SPREAD / (weighted.std(centred @ gains, weights) + _LEAST_SPREAD)
     threshold = validation.threshold(centred @ gains, weights)
     return Novelty(coefficients, layer_weights, gains, centres @ gains + threshold)
