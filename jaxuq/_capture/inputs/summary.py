@@ -35,15 +35,19 @@ def _mean(x: jax.Array, real: jax.Array) -> jax.Array:
 
 
 def _roughness(x: jax.Array, real: jax.Array) -> jax.Array:
-    """The mean squared difference of real neighbours, `[n, channels]`."""
+    """The mean squared distance between real neighbours, `[n]`."""
 
     def along(axis: int) -> jax.Array:
-        ends = (0, -1), (1, None)
-        first, second = (jax.lax.slice_in_dim(real, *end, axis=axis) for end in ends)
-        return _mean(jnp.square(jnp.diff(x, axis=axis)), first & second)
+        first = jax.lax.slice_in_dim(real, 0, -1, axis=axis)
+        pairs = first & jax.lax.slice_in_dim(real, 1, None, axis=axis)
+        squares = jnp.where(pairs, jnp.square(jnp.diff(x, axis=axis)), 0)
+        flat = jax.lax.collapse(squares, 1)
+        # On a CPU, a product is several times as quick here as a sum.
+        total = jnp.dot(flat, jnp.ones(flat.shape[1], x.dtype), precision="highest")
+        return total / jnp.maximum(pairs.sum(tuple(range(1, x.ndim)), dtype=x.dtype), 1)
 
     each = [along(axis) for axis in range(1, x.ndim - 1) if x.shape[axis] > 1]
-    return sum(each, jnp.zeros_like(_mean(x, real))) / max(len(each), 1)
+    return sum(each, jnp.zeros((), x.dtype)) / max(len(each), 1)
 
 
 def summarized(use: Use, x: jax.Array, masks: Sequence[jax.Array]) -> jax.Array:
@@ -63,7 +67,7 @@ def summarized(use: Use, x: jax.Array, masks: Sequence[jax.Array]) -> jax.Array:
     columns = [mean, jnp.sqrt(variance + _TINY)]
     if use.kind == "map":
         total = (variance + jnp.square(_ROUNDING * mean)).sum(1)
-        shared = (variance - _roughness(x, real) / 2).sum(1)
+        shared = variance.sum(1) - _roughness(x, real) / 2
         correlation = shared / jnp.where(total > 0, total, 1)
         columns.append(jnp.log(jnp.maximum(correlation, _LEAST_CORRELATION))[:, None])
     return jnp.hstack(columns)
