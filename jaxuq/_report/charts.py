@@ -135,11 +135,8 @@ def _risk_coverage(rows: pd.DataFrame, groups: Groups) -> Figure:
     return _with_legend(axes, *_keys(groups))
 
 
-def _reliability(groups: Groups) -> Figure:
-    rows, axes = (
-        groups.labelled,
-        _axes("Stated probability of being right", "Share right"),
-    )
+def _reliability(rows: pd.DataFrame, groups: Groups) -> Figure:
+    axes = _axes("Stated probability of being right", "Share right")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.plot([0, 1], [0, 1], color="lightgrey", linewidth=1)
     stated = {}
