@@ -31,3 +31,8 @@ gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 # For a process that must run as a user's does.
 USUAL = {name: value for name, value in os.environ.items() if name not in _QUICK}
 USUAL["JAX_COMPILATION_CACHE_DIR"] = str(_CACHE / "optimized")
+
+
+def pytest_configure(config):
+    """In `pyproject.toml`, this filter would import JAX before the settings above."""
+    config.addinivalue_line("filterwarnings", "error::jaxuq.InputWarning")

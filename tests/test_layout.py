@@ -10,6 +10,7 @@ import pytest
 from support import ROOT
 
 import jaxuq
+from jaxuq._core import checks
 
 PACKAGE = ROOT / "jaxuq"
 # A part of the package imports only from those before it.
@@ -154,6 +155,11 @@ def test_nothing_asks_which_kind_of_output_it_has():
 )
 def test_a_question_of_kind_is_found(line):
     assert [*questions_of_kind(line)]
+
+
+def test_our_warnings_are_errors_in_the_tests():
+    with pytest.raises(jaxuq.InputWarning):
+        checks.warn("It is attributed to this file.")
 
 
 def test_no_folder_is_crowded():
