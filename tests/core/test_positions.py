@@ -156,10 +156,11 @@ def test_the_guarantees_on_correlated_positions():
     assert (np.mean(shares, 0) > 0.9 - longest).all()
     assert (np.mean(shares, 0) < 0.9 + longest).all()
     assert np.mean(np.array(risks) > 0.2) <= 0.05
+    rows, labels = correlated(4000, 201)
     with pytest.warns(
         jaxuq.InputWarning, match="assumes independent rows.*one random position"
     ):
-        jaxuq.calibrate(detector, new, labels=truth, max_error=0.2)
+        jaxuq.calibrate(detector, rows, labels=labels, max_error=0.2)
 
 
 @pytest.mark.slow
