@@ -58,6 +58,13 @@ def copied(rows):
     return jax.tree.map(np.array, rows)
 
 
+def joint_score(joint, squared, support):
+    """The soft minimum of minus the log `squared` distance and a line in `support`."""
+    gains, offsets = np.asarray(joint, np.float64)
+    near = offsets[1] - np.log(squared + 1e-3)
+    return -np.logaddexp(-near, -gains[2] * np.asarray(support) - offsets[2])
+
+
 def ramp(t):
     t = np.clip(np.asarray(t, np.float64), 0, 1)
     with np.errstate(divide="ignore"):

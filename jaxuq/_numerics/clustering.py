@@ -1,4 +1,4 @@
-"""k-means, and Gaussian mixtures by expectation-maximisation, on a bounded sample.
+"""k-means, covers, and Gaussian mixtures by expectation-maximisation.
 
 They run in NumPy: every class has its own number of rows, and would compile anew.
 """
@@ -12,8 +12,9 @@ from scipy import special
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import matrices
+from jaxuq._numerics.blockwise import map_host_blocks
 
-_LLOYD_STEPS = 8
+_LLOYD_STEPS = _COVER_ROUNDS = 8
 _EM_STEPS = 50
 _EM_TOLERANCE = 1e-3  # Gain in the mean log-density, for each dimension.
 
@@ -41,6 +42,32 @@ def k_means(rows: np.ndarray, count: int) -> np.ndarray:
         sizes = members.sum(0)[:, None]
         centres = np.where(sizes > 0, members.T @ rows / sizes.clip(1), centres)
     return centres
+
+
+def nearest_centres(rows: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """The index of each row's nearest centre, in bounded memory."""
+    halves = np.square(centres).sum(1) / 2
+    return map_host_blocks(lambda block: (block @ centres.T - halves).argmax(1), rows)
+
+
+def cover(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of `count` rows, and for every row which of these is nearest.
+
+    They are drawn in rounds, with chances that follow the squared distance from those
+    drawn before, as k-means++ draws its seeds. So sparse regions get their share.
+    """
+    random, chosen = np.random.default_rng(0), np.arange(0)
+    squared, cells = np.full(len(rows), np.inf), np.zeros(len(rows), int)
+    for part in np.array_split(np.arange(count), min(count, _COVER_ROUNDS)):
+        chances = squared + matrices.TINY if len(chosen) else 1
+        waits = random.exponential(size=len(rows)) / chances
+        waits[chosen] = np.inf
+        drawn = np.argsort(waits)[: len(part)]
+        nearest = nearest_centres(rows, rows[drawn])
+        to_drawn = np.square(rows - rows[drawn[nearest]]).sum(1)
+        cells = np.where(to_drawn < squared, part[nearest], cells)
+        squared, chosen = np.minimum(squared, to_drawn), np.append(chosen, drawn)
+    return chosen, cells
 
 
 def _maximise(rows: np.ndarray, shares: np.ndarray, ridge: float) -> Mixture:

@@ -56,14 +56,16 @@ def _leading(covariances: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray
 
 
 def _of_class(
-    rows: np.ndarray, landmarks: np.ndarray, most: int, rank: int
+    rows: np.ndarray, landmarks: np.ndarray, most: int, rank: int, fewest_rows: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """`most` centres and sets of axes. A class with few rows repeats its patches."""
     width = rows.shape[1]
-    count = min(max(len(rows) // FEWEST_ROWS, 1), most)
+    count = min(max(len(rows) // fewest_rows, 1), most)
     size = int(_OVERLAP * len(rows) / (count + _OVERLAP - 1))
-    distances = clustering.shifted_distances(clustering.k_means(landmarks, count), rows)
-    near = rows[np.argpartition(distances, size - 1)[:, :size]]
+    seeds = clustering.k_means(landmarks, count)
+    blocks = np.split(seeds, range(_BLOCK, count, _BLOCK))
+    distances = (clustering.shifted_distances(block, rows) for block in blocks)
+    near = np.vstack([rows[np.argpartition(x, size - 1)[:, :size]] for x in distances])
     centres = near.mean(1)
     near -= centres[:, None]
     covariances = near.mT @ near / size
@@ -79,13 +81,15 @@ def fit(
     most: int,
     rank: int,
     landmarks: list[np.ndarray] | None = None,
+    fewest_rows: int = FEWEST_ROWS,
 ) -> Patches:
     """At most `most` patches of `rank` axes for each group of rows. None may be empty.
 
     The patches lie around the k-means centres of each group, or of its `landmarks`.
     """
     pairs = zip(groups, landmarks or groups, strict=True)
-    centres, axes = zip(*(_of_class(*pair, most, rank) for pair in pairs), strict=True)
+    found = (_of_class(*pair, most, rank, fewest_rows) for pair in pairs)
+    centres, axes = zip(*found, strict=True)
     return Patches(np.stack(centres), np.stack(axes, 1))
 
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.naming import saved_as
@@ -14,7 +12,6 @@ _FLOOR = 0.01  # Of the mean variance. It is added to every variance.
 _ENOUGH_ROWS = 16_384
 _WIDEST_EXACT = 1100  # The exact axes cost the cube of the width.
 _OVERSAMPLING, _POWER_ITERATIONS = 32, 2
-_ROUNDING = 1e-12  # The variance that rounding gives rows of unit length.
 
 
 @saved_as("pca.Principal", residual_variance="leftover")
@@ -74,21 +71,9 @@ def fit(rows: np.ndarray, dimensions: int) -> Principal:
     return Principal(*(np.ascontiguousarray(x, np.float32) for x in found))
 
 
-def project(principal: Principal, rows: Array) -> tuple[jax.Array, jax.Array]:
+def project(principal: Principal, rows: Array) -> tuple[Array, Array]:
     """Coordinates on the axes, and the squared distance off them over its mean."""
-    centred = jnp.asarray(rows) - principal.mean[None]
-    coordinates = matrices.dot(centred, principal.axes)
-    off = jnp.square(centred - matrices.dot(coordinates, principal.axes.T)).sum(1)
-    return coordinates, off / principal.residual_variance
-
-
-def spectrum(rows: np.ndarray) -> tuple[np.ndarray, float]:
-    """Of rows of unit length: the total variance, `[1]`, and the dimensions they fill.
-
-    The second is the participation ratio `(Σλ)² / Σλ²` of the covariance's eigenvalues.
-    """
-    centred = rows - rows.mean(0, dtype=np.float64).astype(np.float32)
-    covariance = (centred.T @ centred).astype(np.float64) / len(rows)
-    total = np.trace(covariance)
-    ratio = total**2 / (np.square(covariance).sum() + _ROUNDING**2)
-    return np.array([total + _ROUNDING], np.float32), ratio
+    centred = rows - principal.mean[None]
+    coordinates = matrices.product(centred, principal.axes)
+    off = centred - matrices.product(coordinates, principal.axes.T)
+    return coordinates, (off * off).sum(1) / principal.residual_variance

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from sklearn.preprocessing import normalize
-from support import blobs
+from support import blobs, joint_score
 
 import jaxuq
+from jaxuq._detector.scoring import evaluate
 
 TRAIN, LABELS = blobs(3000)
 BARE, TEST = (jaxuq.Activations(x.layers) for x in (TRAIN, blobs(1000, seed=1)[0]))
@@ -19,23 +20,46 @@ def detector():
     return jaxuq.fit(BARE)
 
 
+def polar(rows):
+    """At unit length, beside a quarter of the log length."""
+    lengths = np.linalg.norm(rows.astype(float), axis=1)
+    return np.c_[normalize(rows.astype(float)), np.log(lengths) / 4]
+
+
 def test_scores_are_scipys_distances(detector):
     assert detector.method == jaxuq.LatentNeighbors()
-    expected = -detector._state.threshold
-    for name, (_, variance, share, _) in detector._state.layers.items():
-        x, queries = (
-            normalize(rows.layers[name].astype(float)) for rows in (BARE, TEST)
-        )
-        assert variance == pytest.approx(x.var(0).sum(), rel=0.02)
-        nearest = cdist(queries, x, "sqeuclidean").min(1)
-        expected -= share * np.log(nearest / variance + 1e-4)
-    np.testing.assert_allclose(
-        jaxuq.score(detector, TEST, raw=True), expected, atol=5e-3
-    )
+    fitted, squared, variance = detector._state.familiarity, 0, 0
+    for name, scale in zip("ab", np.asarray(fitted.frame.scales)[[0, -1]], strict=True):
+        x, queries = (scale * polar(rows.layers[name]) for rows in (BARE, TEST))
+        squared += cdist(queries, x, "sqeuclidean")
+        variance += x.var(0).sum()
+    assert variance == pytest.approx(1, rel=0.02)
+    found = evaluate(detector, TEST).scores
+    expected = joint_score(fitted.joint, squared.min(1), found.support)
+    np.testing.assert_allclose(found.raw, expected, atol=5e-3)
     assert jaxuq.accept(detector, TEST).mean() == pytest.approx(0.95, abs=0.03)
 
 
-def test_layers_that_do_not_cluster_are_dropped():
+def test_patches_stand_for_many_rows_and_rank_as_well_as_those_do():
+    def sheet(rows, seed, noise=0.02):
+        random = np.random.default_rng(seed)
+        x = random.uniform(-2, 2, (rows, 3)) @ np.random.default_rng(9).normal(
+            size=(3, 24)
+        )
+        return random.normal(np.sin(x), noise)
+
+    train, known, novel = sheet(9000, 0), sheet(500, 1), sheet(500, 2, noise=0.06)
+    detector = jaxuq.fit(jaxuq.Activations({"a": train}))
+    assert detector._state.patches.slopes.size < train.size / 2
+    ours, exact = [], []
+    for rows in (known, novel):
+        ours.append(jaxuq.score(detector, jaxuq.Activations({"a": rows}), raw=True))
+        exact.append(-cdist(normalize(rows), normalize(train)).min(1))
+    assert jaxuq.metrics.auroc(*ours) >= jaxuq.metrics.auroc(*exact) > 0.6
+    assert np.mean(ours[0] > 0) == pytest.approx(0.95, abs=0.04)
+
+
+def test_layers_that_do_not_cluster_only_show_junk():
     random = np.random.default_rng(0)
     centres = random.normal(size=(40, 32))[np.arange(2000) % 40]
     layers = {
@@ -45,7 +69,30 @@ def test_layers_that_do_not_cluster_are_dropped():
         "constant": np.ones((2000, 4)),
     }
     rows = jaxuq.Activations(layers)
-    assert list(jaxuq.explain(jaxuq.fit(rows), rows)) == ["clusters"]
+    detector = jaxuq.fit(rows)
+    others = {name: x[::-1] for name, x in layers.items() if name != "clusters"}
+    before, after = (
+        detector.method.embed(detector._state, jaxuq.Activations(layers | changed))
+        for changed in ({}, others)
+    )
+    assert np.square(after - before).sum() < 0.05 * np.square(before).sum()
+
+    junk = jaxuq.Activations(layers | {"noise": layers["noise"] + 3})
+    assert not jaxuq.accept(detector, junk).any()
+    assert (evaluate(detector, junk).scores.support < -1).all()
+    parts = jaxuq.explain(detector, junk, raw=True)
+    assert min(parts, key=lambda name: parts[name].mean()) == "noise"
+
+
+def test_a_small_cluster_that_lies_apart_is_not_junk():
+    def rows(count, seed):
+        x = np.random.default_rng(seed).normal(3, 1, size=(count, 12))
+        x[::100, :3] *= -1
+        return jaxuq.Activations({"a": x})
+
+    found = evaluate(jaxuq.fit(rows(6000, 0)), rows(6000, 1)[::100])
+    assert np.mean(found.scores.support > -1) > 0.95
+    assert found.verdict.accepted.mean() > 0.5
 
 
 def test_it_streams_calibrates_saves_and_guards(detector, tmp_path):

@@ -40,18 +40,26 @@ def _lengths(fitted: NormalizedPCA, rows: Array) -> tuple[Array, Array]:
     return length, xp.log(length / fitted.length[None])
 
 
-def fit(rows: np.ndarray, dimensions: int) -> NormalizedPCA:
+def _polar(fitted: NormalizedPCA, rows: Array) -> tuple[Array, Array]:
+    """What the axes are of, `[n, width + 1]`, and the log lengths, `[n]`."""
+    length, log_length = _lengths(fitted, rows)
+    features = [rows / length, fitted.length_weight[None] * log_length]
+    return rows.__array_namespace__().concat(features, axis=1), log_length[:, 0]
+
+
+def fit(
+    rows: np.ndarray, dimensions: int, least_length: float = _LEAST_LENGTH
+) -> NormalizedPCA:
     """At most `dimensions` axes."""
     live = np.any(rows, 0).astype(np.float32)
     lengths = np.linalg.norm(rows, axis=1)
     median = np.median(lengths) or lengths.mean() or matrices.LEAST_VARIANCE**0.5
     no_axes = Principal(*np.zeros((4, 0), np.float32))
-    settings = np.array([[median], [_LENGTH_WEIGHT], [_LEAST_LENGTH]], np.float32)
+    settings = np.array([[median], [_LENGTH_WEIGHT], [least_length]], np.float32)
     typical, weight, least = settings
     fitted = NormalizedPCA(live, typical, no_axes, weight, least)
-    length, log_length = _lengths(fitted, rows)
-    polar = np.hstack([rows / length, fitted.length_weight * log_length])
-    return fitted._replace(principal=pca.fit(polar, dimensions))
+    polar, _ = _polar(fitted, rows)
+    return fitted._replace(principal=pca.fit(np.asarray(polar), dimensions))
 
 
 def project(fitted: NormalizedPCA, rows: Array) -> Projected:
@@ -65,3 +73,12 @@ def project(fitted: NormalizedPCA, rows: Array) -> Projected:
     whole = xp.square(rows / length - mean[:, :-1]).sum(1) + xp.square(last[:, 0])
     off = xp.maximum(whole - xp.square(coordinates).sum(1), 0)
     return Projected(coordinates, off / principal.residual_variance, log_length[:, 0])
+
+
+def project_exactly(fitted: NormalizedPCA, rows: Array) -> Projected:
+    """`project` at twice the cost, with a residual that does not cancel.
+
+    That matters where rows fill few of a wide layer's dimensions, as a regressor's do.
+    """
+    polar, log_length = _polar(fitted, rows)
+    return Projected(*pca.project(fitted.principal, polar), log_length)
