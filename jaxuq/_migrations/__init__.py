@@ -14,6 +14,7 @@ from jaxuq._migrations import (
     neighbors,
     records,
     regression,
+    regression4,
     version1,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "neighbors",
     "records",
     "regression",
+    "regression4",
     "version1",
 ]

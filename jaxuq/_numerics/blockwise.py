@@ -18,19 +18,24 @@ _SYMBOLIC_BLOCK = 32
 _FETCH = 32  # Rows that take about as long as starting on a block's matrix.
 
 
-def map_blocks(
-    function: Callable[[jax.Array], Array], rows: Array, size: int
-) -> jax.Array:
+def map_blocks(function: Callable[[PyTree], T], rows: PyTree, size: int) -> T:
     """`function(rows)`, at most `size` rows at a time, which bounds its memory."""
-    rows, n = jnp.asarray(rows), rows.shape[0]
+    rows = jax.tree.map(jnp.asarray, rows)
+    n = jax.tree.leaves(rows)[0].shape[0]
     steps = (n + size - 1) // size
     if not jax.export.is_symbolic_dim(n):
         if steps == 1:
-            return jnp.asarray(function(rows))
+            return function(rows)
         size = -(-n // steps)
+
+    def of_block(block: jax.Array) -> T:
+        return function(jax.tree.map(lambda x: x[block], rows))
+
+    def joined(results: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(jax.lax.collapse(results, 0, 2), 0, n)
+
     blocks = jnp.minimum(jnp.arange(steps * size), n - 1).reshape(steps, size)
-    results = jax.lax.map(lambda block: function(rows[block]), blocks)
-    return jax.lax.dynamic_slice_in_dim(jax.lax.collapse(results, 0, 2), 0, n)
+    return jax.tree.map(joined, jax.lax.map(of_block, blocks))
 
 
 def map_host_blocks(function: Callable[[PyTree], T], rows: PyTree) -> T:

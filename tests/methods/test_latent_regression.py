@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from scipy import linalg
 from scipy.spatial import distance
-from support import DATA, blobs, copied, curve
+from support import DATA, blobs, copied, curve, joint_score
 
 import jaxuq
 from jaxuq._data import reservoir
@@ -39,26 +40,40 @@ def raw(detector, rows):
     return np.asarray(jaxuq.score(detector, rows, raw=True))
 
 
+def drawn(targets):
+    """The sample that a fit draws, and which of its rows are not set aside."""
+    stream = Stream(Source(lambda: [(TRAIN, targets)]), output=METHOD.output)
+    sample, _ = reservoir.draw(stream, 2000)
+    return sample, ~validation.split(sample, METHOD.output)
+
+
+def squared_distances(fitted, rows):
+    """From `TEST` to `rows`, with each layer of the `fitted` rows half whitened."""
+    squared = total = 0
+    for name, layer in fitted.layers.items():
+        covariance, size = np.cov(layer.T, bias=True), layer.shape[1]
+        floor = 0.01 * np.trace(covariance) / (size + 1)  # The length is a feature.
+        covariance += floor * np.eye(size)
+        root, variances = linalg.sqrtm(covariance), linalg.eigvalsh(covariance)
+        weight = (variances.sum() + 2 * floor) ** 2 / np.square(variances).sum()
+        metric = weight * linalg.inv(root) / (np.trace(root) + floor**0.5)
+        pair = TEST.layers[name], rows.layers[name]
+        squared += distance.cdist(*pair, "mahalanobis", VI=metric) ** 2
+        total += weight
+    return squared / total
+
+
 @pytest.mark.parametrize("k", [1, 3])
 def test_scores_are_scipys_distances_to_the_well_predicted_rows(k):
-    stream = Stream(Source(lambda: [(TRAIN, TARGETS)]), output=METHOD.output)
-    sample, _ = reservoir.draw(stream, 2000)
-    rows, rest = sample.activations, ~validation.split(sample, METHOD.output)
-    errors = np.abs(sample.labels - rows.logits)
+    (rows, targets, _), rest = drawn(TARGETS)
+    errors = np.abs(targets - rows.logits)
     loss = np.square(errors / errors.mean(0)).sum(1)
     good = rows[rest & (loss <= np.quantile(loss[rest], 0.9))]
-    variance = 2 * TRAIN.logits.var(0, np.float64)
-    outputs = distance.cdist(TEST.logits, good.logits, "seuclidean", V=variance)
-    expected = 0
-    for name, layer in good.layers.items():
-        covariance, width = np.cov(layer.T, bias=True), layer.shape[1]
-        covariance += 0.01 * np.trace(covariance) / width * np.eye(width)
-        inverse = np.linalg.inv(covariance) / width
-        distances = distance.cdist(TEST.layers[name], layer, "mahalanobis", VI=inverse)
-        expected -= np.log(np.sort(distances**2 + outputs**2)[:, k - 1] + 1e-4) / 2
+    squared = np.sort(squared_distances(rows[rest], good))[:, k - 1]
     detector = jaxuq.fit(TRAIN, TARGETS, jaxuq.LatentRegression(k))
-    found = raw(detector, TEST) + detector._state.threshold
-    np.testing.assert_allclose(found, expected, atol=0.02)
+    found = evaluate(detector, TEST).scores
+    expected = joint_score(detector._state.familiarity.joint, squared, found.support)
+    np.testing.assert_allclose(found.raw, expected, atol=0.02)
 
 
 def test_familiar_rows_are_accepted_and_distant_ones_are_not(detector):
@@ -81,15 +96,27 @@ def test_rows_that_are_badly_predicted_vouch_for_nothing():
     assert accepted[1] < 0.05
 
 
-def test_the_score_follows_the_prediction_without_a_jump(detector):
+def test_a_rotated_prediction_of_the_same_layers_is_not_novel(detector):
+    rotated = jaxuq.Activations(TEST.layers, TEST.logits @ [[0, 1], [-1, 0]])
+    np.testing.assert_array_equal(raw(detector, rotated), raw(detector, TEST))
+
+
+def test_the_expected_error_follows_the_prediction_without_a_jump(guard):
     def sweep(steps):
         rows = copied(TEST[np.zeros(steps + 1, int)])
         rows.logits[:, 0] += np.linspace(-3, 3, steps + 1)
-        return raw(detector, rows)
+        return np.asarray(evaluate(guard, rows).scores.error_terms[:, 0].sum(1))
 
     coarse, fine = sweep(400), sweep(4000)
-    assert coarse[200] > max(coarse[0], coarse[-1]) + 2
+    assert coarse[200] + 2 < min(coarse[0], coarse[-1])
     assert np.abs(np.diff(fine)).max() < 0.15 * np.abs(np.diff(coarse)).max()
+
+
+def test_junk_is_outside_the_support(detector):
+    noise = np.random.default_rng(0).normal(0, 4, TEST.layers["a"].shape)
+    junk = jaxuq.Activations({**TEST.layers, "a": noise}, TEST.logits)
+    assert np.mean(evaluate(detector, junk).scores.support < -1) > 0.9
+    assert np.mean(evaluate(detector, TEST).scores.support > 0) > 0.98
 
 
 def test_rounding_does_not_decide_the_score_on_a_line_in_a_wide_layer():
@@ -136,23 +163,37 @@ def test_intervals_widen_as_trust_falls(guard):
 def test_error_terms_are_scipys_weighted_means_over_the_targets_that_exist():
     gaps = np.random.default_rng(0).random(TARGETS.shape) < [0.9, 0]
     targets = np.where(gaps, np.nan, TARGETS)
-    errors, guess = np.abs(targets - TRAIN.logits), 2**0.5 * np.nanstd(targets, 0)
+    detector = jaxuq.fit(TRAIN, targets, METHOD)
+    (rows, targets, _), rest = drawn(targets)
+    order = np.argsort(~rest, kind="stable")
+    squared = squared_distances(rows[rest], rows[order])
+    targets, errors = targets[order], np.abs(targets - rows.logits)[order]
+    folds = squared[:, np.arange(2048) % 2000].reshape(200, 32, 64)
+    radii = folds.min(1).mean(1, keepdims=True) + 2e-3
+    kernel = np.maximum(np.sqrt(radii / (squared + 1e-3)) - 1, 0)
+    guess = 2**0.5 * np.nanstd(targets, 0)
     expected = np.zeros((200, 2, 3))
     expected[..., 2] = 0.02 * guess
-    detector = jaxuq.fit(TRAIN, targets, METHOD)
-    for name, layer in TRAIN.layers.items():
-        variance = detector._state.principal[name].variances.sum()
-        squared = distance.cdist(TEST.layers[name], layer, "sqeuclidean") / variance
-        for row, each in enumerate(np.asarray(squared)):
-            near = np.argsort(each)[:32]
-            inverse = (each[near] + 1e-4) ** -0.5
-            weights = np.r_[inverse / inverse[-1], 1] - 0.95
-            terms = np.abs(targets[near] - TEST.logits[row]), errors[near]
-            for k, prior in enumerate([guess, np.nanmean(errors, 0)]):
-                values = np.ma.masked_invalid(np.vstack([terms[k], prior]))
-                expected[row, :, k] += np.ma.average(values, 0, weights) / 2
+    for row, weights in enumerate(kernel):
+        terms = np.abs(targets - TEST.logits[row]), errors
+        for k, prior in enumerate([guess, np.nanmean(errors, 0)]):
+            values = np.ma.masked_invalid(np.vstack([terms[k], prior]))
+            expected[row, :, k] = np.ma.average(values, 0, np.r_[weights, 0.05])
     found = evaluate(detector, TEST).scores.error_terms
     np.testing.assert_allclose(found, expected, rtol=2e-3)
+
+
+def test_landmarks_hold_the_errors_of_many_rows():
+    (train, y), (held, z), (new, truth) = map(curve, (9000, 1000, 1000), range(3))
+    detector = jaxuq.fit(train, y, METHOD)
+    counts, _, errors, *_ = detector._state.errors
+    assert counts.shape[1] < 4200
+    np.testing.assert_array_equal(counts.sum(1), 9000)
+    total = np.abs(y - train.logits).sum(0)
+    np.testing.assert_allclose((counts * errors).sum(1), total, rtol=1e-4)
+    low, high = jaxuq.interval(jaxuq.calibrate(detector, held, labels=z), new)
+    assert np.mean((low <= truth) & (truth <= high)) == pytest.approx(0.9, abs=0.03)
+    assert np.mean(high - low) < 0.9 * 2 * np.quantile(np.abs(z - held.logits), 0.9)
 
 
 def test_a_network_that_memorised_its_targets_gets_intervals_that_follow_the_noise():

@@ -8,8 +8,6 @@ expected error tends to that of a guess, as a Gaussian process returns to its pr
 The constants were chosen on other properties, elements and splits than the study's.
 """
 
-import functools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -17,128 +15,87 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.naming import saved_as
-from jaxuq._core.types import Activations, Array
-from jaxuq._data import copies
+from jaxuq._core.types import Array
 from jaxuq._data.reservoir import Sample
-from jaxuq._methods.protocol import Scores
-from jaxuq._numerics import knn, matrices
-from jaxuq._numerics.blockwise import map_blocks
-from jaxuq._numerics.knn import Bank
-from jaxuq._numerics.pca import Principal
+from jaxuq._numerics import matrices
 
-_MOST_ROWS, _BLOCK = 2**14, 256
 _FAMILIAR = 0.9  # The share of familiar rows whose expected errors do not grow.
 
 # Saved detectors are scored with these, so they never change.
-_NEIGHBORS = 32
-_TAPER = 0.95  # Weights fall almost to zero at the last neighbour, so they hardly jump.
-_DISTANCE_FLOOR = 1e-4  # Of a layer's total variance
+_PRIOR_WEIGHT = 0.05  # Of all training rows together, for where no target is near
 _CONSTANT = 0.02  # Of a guess's error
 _POWER = 0.25  # Of the squared distance
 
 
-@saved_as("regression.LocalErrors")
-class LocalErrors(NamedTuple):
-    """Training rows with their targets and errors, which are NaN in a gap."""
+@saved_as("regression.ErrorModel")
+class ErrorModel(NamedTuple):
+    """What is known of the training rows that are nearest to each landmark."""
 
-    banks: dict[str, Bank]  # Of `_coordinates`
-    targets: Array  # [rows, outputs]
-    errors: Array  # [rows, outputs], absolute
-    mean_error: Array  # [outputs]
+    counts: Array  # [outputs, landmarks], of their targets
+    targets: Array  # [outputs, landmarks], the mean, or 0 if there is none
+    errors: Array  # [outputs, landmarks], the mean absolute error, likewise
+    mean_error: Array  # [outputs], of all rows
     guess_error: Array  # [outputs], the root-mean-square gap between two targets
-    mean_limit: Array  # [1], of a familiar row's mean log squared distance
-    limits: dict[str, Array]  # [1], a row is familiar if no layer's is above its own
+    limit: Array  # [1], of a familiar row's log squared distance
 
-    def added_to(
-        self,
-        scores: Scores,
-        principal: Mapping[str, Principal],
-        activations: Activations,
-        distances: Mapping[str, jax.Array],
-    ) -> Scores:
-        """The `scores`, with error terms and their growth at these log `distances`."""
-        layers, predictions = activations.layers, activations.logits
-        local = sum(
-            _local_terms(self, bank, _coordinates(principal[k], layers[k]), predictions)
-            for k, bank in self.banks.items()
-        ) / len(self.banks)
-        guess = jnp.broadcast_to(self.guess_error, predictions.shape)
-        terms = jnp.concat([jnp.asarray(local), _CONSTANT * guess[..., None]], axis=2)
+    def terms(self, kernel: Array, predictions: Array) -> jax.Array:
+        """Estimates of each error's size, `[n, outputs, 3]`.
 
-        mean = sum(distances.values()) / len(distances)
-        growth = jnp.exp(_POWER * jax.nn.relu(mean - self.mean_limit))[:, None]
-        beyond = jnp.stack([x - self.limits[k] for k, x in distances.items()]).max(0)
-        share = -jnp.expm1(-jax.nn.relu(beyond) / 2)  # 1 − limit / distance
-        growth *= jnp.maximum(guess / (growth * terms.sum(2)), 1) ** share[:, None]
-        return scores._replace(error_terms=terms, error_growth=growth)
+        They are the neighbours' mean gap from the prediction, their mean error, and a
+        constant. The `kernel`, `[n, landmarks]`, weighs each of a landmark's rows.
+        """
 
+        def sums(output: tuple[Array, ...]) -> jax.Array:
+            counts, targets, errors, predicted = output
+            weights = kernel * counts[None]
+            gaps = jnp.abs(targets[None] - predicted[:, None])
+            parts = weights, weights * gaps, weights * errors[None]
+            return jnp.stack([x.sum(1) for x in parts])
 
-@jax.jit
-def _coordinates(principal: Principal, rows: Array) -> jax.Array:
-    """At a total variance of 1. Whitening would stress what the targets ignore."""
-    centred = jnp.asarray(rows) - principal.mean[None]
-    return matrices.dot(centred, principal.axes) / jnp.sqrt(principal.variances.sum())
+        by_output = self.counts, self.targets, self.errors, predictions.T
+        total, gaps, errors = jax.lax.map(sums, by_output).transpose(1, 2, 0)
+        guess, total = self.guess_error[None], total + _PRIOR_WEIGHT
+        found = [
+            (gaps + _PRIOR_WEIGHT * guess) / total,
+            (errors + _PRIOR_WEIGHT * self.mean_error[None]) / total,
+            jnp.broadcast_to(_CONSTANT * guess, total.shape),
+        ]
+        return jnp.stack(found, axis=2)
 
-
-def _neighbor_means(model: LocalErrors, bank: Bank, rows: jax.Array) -> jax.Array:
-    """`_local_terms`, for a block of points beside their predictions."""
-    points, predictions = jnp.split(rows, [len(bank.mean)], axis=1)
-    index, squared = knn.nearest(bank, min(_NEIGHBORS, len(model.targets)), points)
-    inverse = jax.lax.rsqrt(squared + _DISTANCE_FLOOR)[..., None]
-    farthest = inverse.min(1, keepdims=True)
-    targets, errors = (jnp.asarray(x)[index] for x in (model.targets, model.errors))
-    known = ~jnp.isnan(targets)
-    weights = jnp.where(known, inverse / farthest - _TAPER, 0)
-    gaps = jnp.abs(jnp.where(known, targets, 0) - predictions[:, None])
-
-    def mean(values: jax.Array, prior: Array) -> jax.Array:
-        """The prior counts as one more last neighbour, for where all have a gap."""
-        total = jnp.sum(weights * values, 1, where=known) + (1 - _TAPER) * prior[None]
-        return total / (weights.sum(1) + 1 - _TAPER)
-
-    errors = jnp.where(known, errors, 0)
-    return jnp.stack([mean(gaps, model.guess_error), mean(errors, model.mean_error)], 2)
+    def growth(self, terms: Array, log_distances: Array) -> jax.Array:
+        """The factor on the `terms` of rows this far out, `[n, outputs]`."""
+        beyond = jax.nn.relu(log_distances - self.limit)[:, None]
+        growth = jnp.exp(_POWER * beyond)
+        share = -jnp.expm1(-beyond / 2)  # 1 − limit / distance
+        shortfall = self.guess_error[None] / (growth * terms.sum(2))
+        return growth * jnp.maximum(shortfall, 1) ** share
 
 
-def _local_terms(
-    model: LocalErrors, bank: Bank, points: Array, predictions: Array
-) -> jax.Array:
-    """The neighbours' mean gap from the prediction, and mean error, `[n, outputs, 2]`.
-
-    They are weighted by inverse distance, as Shepard (1968) interpolates.
-    """
-    means = functools.partial(_neighbor_means, model, bank)
-    return map_blocks(means, jnp.hstack([points, predictions]), _BLOCK)
-
-
-def _with_few_copies(sample: Sample) -> Sample:
-    """With more copies of a row than neighbours, rounding would choose among them."""
-    few = copies.repeats(copies.keys(sample.activations)) < _NEIGHBORS
-    return sample.take(np.flatnonzero(few)[:_MOST_ROWS])
+def _spread(targets: np.ndarray) -> np.ndarray:
+    """A column that never varies takes its size for its spread."""
+    mean, spread = np.nanmean(targets, 0), np.nanstd(targets, 0)
+    size = np.maximum(np.abs(mean), matrices.LEAST_VARIANCE**0.5)
+    return np.where(spread > 0, spread, size)
 
 
 def fit(
-    sample: Sample,
-    principal: Mapping[str, Principal],
-    spread: np.ndarray,
-    distances: Mapping[str, np.ndarray],
-) -> LocalErrors:
-    """From the targets' `spread`, and the log `distances` of some familiar rows."""
-    mean_error = np.nanmean(np.abs(sample.labels - sample.activations.logits), 0)
-    rows, targets, _ = _with_few_copies(sample)
-    banks = {
-        name: knn.bank(_coordinates(principal[name], x), _NEIGHBORS)
-        for name, x in rows.layers.items()
-    }
-    each = np.array(list(distances.values()))
-    limits = np.quantile(each, _FAMILIAR, axis=1, keepdims=True)
-    limits += np.quantile((each - limits).max(0), _FAMILIAR)
-    return LocalErrors(
-        banks,
-        targets,
-        np.abs(targets - rows.logits),
-        mean_error,
-        (np.sqrt(2) * spread).astype(np.float32),
-        np.quantile(each.mean(0), _FAMILIAR, keepdims=True),
-        dict(zip(distances, limits.astype(np.float32), strict=True)),
+    sample: Sample, cells: np.ndarray, landmarks: int, log_distances: np.ndarray
+) -> ErrorModel:
+    """From each row's landmark, and the `log_distances` of some familiar rows."""
+    targets = sample.labels.astype(np.float64)
+    errors = np.abs(targets - sample.activations.logits)
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        columns = np.nan_to_num(values).T
+        return np.stack([np.bincount(cells, x, landmarks) for x in columns])
+
+    counts = sums(~np.isnan(targets))
+    found = (
+        counts,
+        sums(targets) / counts.clip(1),
+        sums(errors) / counts.clip(1),
+        np.nanmean(errors, 0),
+        np.sqrt(2) * _spread(targets),
+        np.quantile(log_distances, [_FAMILIAR]),
     )
+    return ErrorModel(*(x.astype(np.float32) for x in found))

@@ -1,83 +1,57 @@
-"""Trust in a regressor: nearness to training rows that it predicts alike, and well."""
+"""Trust in a regressor: nearness to training rows that it predicts well."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.checks import LARGEST_NORM, check_share
+from jaxuq._core.checks import check_share
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import reservoir
 from jaxuq._data.reservoir import Sample
 from jaxuq._kinds import REGRESSION
-from jaxuq._methods.protocol import Method, Scores, summed
+from jaxuq._methods import familiarity
+from jaxuq._methods.familiarity import Familiarity
+from jaxuq._methods.protocol import Method, Scores
 from jaxuq._methods.registry import register_method
-from jaxuq._methods.regression import errors
-from jaxuq._methods.shared import lengths, settings, validation
-from jaxuq._numerics import knn, matrices, pca
-from jaxuq._numerics.knn import Bank
-from jaxuq._numerics.pca import Principal
+from jaxuq._methods.regression import errors, landmarks
+from jaxuq._methods.regression.errors import ErrorModel
+from jaxuq._methods.regression.landmarks import Landmarks
+from jaxuq._methods.shared import settings
+from jaxuq._numerics.blockwise import map_blocks, map_host_blocks
 
-_AXES = 128
-_FEWEST_ROWS = 8
-
-# Saved detectors are scored with this, so it never changes.
-_DISTANCE_FLOOR = 1e-4  # Added to squared distances, or rounding would decide them.
+_AXES, _WHITENING, _OFF_WEIGHT = 64, 0.5, 4
+_BLOCK = 64
 
 
-@saved_as("regression.Standardization")
-class Standardization(NamedTuple):
-    mean: Array  # [outputs]
-    spread: Array  # [outputs]
-
-
-@saved_as("regression.State")
+@saved_as("regression.Fitted")
 class State(NamedTuple):
-    outputs: Standardization  # Of the predictions
-    principal: dict[str, Principal]
-    banks: dict[str, Bank]
-    threshold: Array  # [1]
-    usual_lengths: dict[str, lengths.Range]
-    errors: errors.LocalErrors | None  # None only while it is fitted
+    """The state of earlier releases has the same two methods."""
 
+    familiarity: Familiarity
+    landmarks: Landmarks
+    errors: ErrorModel
 
-@jax.jit
-def _embed(
-    outputs: Standardization, principal: Principal, rows: Array, predictions: Array
-) -> tuple[jax.Array, jax.Array]:
-    """Whitened rows beside their predictions, and the squared distance off the axes."""
-    coordinates, residual = pca.project(principal, rows)
-    axes = len(principal.variances)
-    whitened = coordinates * jax.lax.rsqrt(axes * principal.variances)[None]
-    standard = (predictions - outputs.mean[None]) / outputs.spread[None]
-    standard = jnp.clip(standard, -LARGEST_NORM, LARGEST_NORM)
-    return jnp.hstack([whitened, standard / len(outputs.mean) ** 0.5]), residual / axes
+    def evaluate(self, rows: Activations, k: int) -> Scores:
+        """As `Method.evaluate`."""
+        placed = self.familiarity.frame.place(rows.layers)
 
+        def measure(block: tuple[Array, Array]) -> tuple[Array, Array]:
+            points, predictions = block
+            squared = self.landmarks.squared_distances(points)
+            terms = self.errors.terms(landmarks.kernel(squared), predictions)
+            return self.landmarks.to_well_predicted(squared, k), terms
 
-def _log_distance(k: int, state: State, name: str, rows: Activations) -> jax.Array:
-    """In one layer, the log squared distance to the well-predicted rows."""
-    layer = rows.layers[name]
-    points, off = _embed(state.outputs, state.principal[name], layer, rows.logits)
-    offsets = knn.offsets(state.banks[name], k, points, _DISTANCE_FLOOR)
-    squared = jnp.square(offsets).sum(1) + off
-    penalty = lengths.penalty(state.usual_lengths[name], layer)
-    return jnp.log(squared + _DISTANCE_FLOOR) + penalty
+        squared, terms = map_blocks(measure, (placed.points, rows.logits), _BLOCK)
+        log_distances = placed.log_distances(squared)
+        return self.familiarity.scores(rows.layers, placed, log_distances)._replace(
+            error_terms=terms, error_growth=self.errors.growth(terms, log_distances)
+        )
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def _log_distances(k: int, state: State, rows: Activations) -> dict[str, jax.Array]:
-    return {name: _log_distance(k, state, name, rows) for name in state.banks}
-
-
-def _standardization(values: np.ndarray) -> Standardization:
-    """A column that never varies takes its size for its spread."""
-    mean, spread = (f(values, 0, np.float64) for f in (np.nanmean, np.nanstd))
-    size = np.maximum(np.abs(mean), matrices.LEAST_VARIANCE**0.5)
-    return Standardization(*np.array([mean, np.where(spread > 0, spread, size)], "f4"))
+    def embed(self, rows: Activations) -> Array:
+        """As `Method.embed`."""
+        return self.familiarity.frame.place(rows.layers).points
 
 
 def _losses(sample: Sample) -> np.ndarray:
@@ -96,22 +70,22 @@ def _losses(sample: Sample) -> np.ndarray:
 class LatentRegression(Method):
     """For a regressor, whose predictions stand in the place of the logits.
 
-    An input is compared with the well-predicted training rows whose prediction is
-    similar, as Sbailò and Ghiringhelli propose. Each layer is whitened, and the
-    standardised prediction is appended with the same total variance. With `d` the
-    distance to the `k`-th nearest of those rows there, the raw score is the mean over
-    layers of `−log d²`. There are no bins, so it is continuous. The score is its
-    sigmoid, shifted to be above 0.5 for 95% of some training rows that were set aside.
-    A row far shorter or longer than the training rows, as zeros are, is penalised.
+    The layers are half whitened, weighted by the dimensions that their rows fill, and
+    joined on their principal axes. Up to 4,096 training rows are kept there as
+    landmarks. The raw score is `−log d²`, where `d` is the distance to the `k`-th
+    nearest landmark that the model predicts well. The prediction has no part in it, so
+    a change that leaves the layers as they are, such as a molecule's rotation, is not
+    novel. A row far from all training rows in any one layer is junk, as in
+    `LatentDistances`. The score is above 0.5 for 95% of some rows that were set aside.
 
-    For `interval`, a row's error is expected to follow those of its 32 nearest training
-    rows in each layer, and how far their targets lie from its prediction. It grows with
-    `d`, and for an unfamiliar row tends to the error of a guess. A target may be NaN.
+    For `interval`, a row's error is expected to follow those of the training rows
+    around it, and how far their targets lie from its prediction. It grows with `d`, and
+    for an unfamiliar row tends to the error of a guess. A target may be NaN.
 
     Attributes:
-      k: Which neighbour to measure to.
+      k: Which landmark to measure to. The nearest is the quickest.
       well_predicted: The share of the training rows, those of least error, that count.
-      rows: The most training rows to sample. Memory and time follow this.
+      rows: The most training rows to sample. The fit's memory and time follow this.
       layers: The names of the layers to use. By default, all.
     """
 
@@ -121,61 +95,47 @@ class LatentRegression(Method):
     rows: int = reservoir.ROWS
 
     bounded = True
+    needs_finite = False
     output = REGRESSION
 
     def __post_init__(self) -> None:
         super().__post_init__()
         settings.check_count(self, "k")
-        settings.check_count(self, "rows", _FEWEST_ROWS)
+        settings.check_count(self, "rows", familiarity.FEWEST_ROWS)
         check_share("well_predicted", self.well_predicted, or_all=True)
         object.__setattr__(self, "well_predicted", float(self.well_predicted))
 
     def fit(self, sample: Sample) -> State:
-        loss = _losses(sample)
-        held = validation.split(sample, self.output)
-        if held.sum() < 2:
-            raise InputError(
-                f"LatentRegression needs about {_FEWEST_ROWS} distinct training rows, "
-                f"and these {len(held)} have too few. Add rows."
-            )
-        validation.check_size(held.sum())
-        good = ~held & (loss <= np.quantile(loss[~held], self.well_predicted))
-        if good.sum() < self.k:
-            raise InputError(
-                f"k={self.k} needs as many well-predicted rows, but there are "
-                f"{good.sum()}. Lower `k`, or raise `well_predicted`."
-            )
-
-        predictions = np.asarray(sample.activations.logits)
-        outputs, layers = _standardization(predictions), sample.activations.layers
-        usual = {name: lengths.fit(np.asarray(x[~held])) for name, x in layers.items()}
-        state = State(outputs, {}, {}, np.zeros(1, np.float32), usual, None)
-        for name, layer in layers.items():
-            rows = np.asarray(layer[good])
-            principal = state.principal[name] = pca.fit(rows, _AXES)
-            points, _ = _embed(outputs, principal, rows, predictions[good])
-            state.banks[name] = knn.bank(points, self.k)
-
-        distances = _log_distances(self.k, state, sample.activations[held])
-        distances = jax.device_get(distances)
-        raw = -np.mean(list(distances.values()), 0)
-        spread = np.asarray(_standardization(sample.labels).spread)
-        return state._replace(
-            threshold=validation.threshold(raw, sample.weights[held]),
-            errors=errors.fit(sample, state.principal, spread, distances),
+        loss, held = _losses(sample), familiarity.validation_rows(self, sample)
+        layers = familiarity.fit_layers(
+            sample.activations.layers, ~held, axes=_AXES, normalize=False
         )
+        frame, points = familiarity.join(
+            layers,
+            ~held,
+            weights={name: x.dimensions for name, x in layers.items()},
+            axes=_AXES,
+            off_weight=_OFF_WEIGHT,
+            whitening=_WHITENING,
+        )
+        good = ~held & (loss <= np.quantile(loss[~held], self.well_predicted))
+        kept, cells = landmarks.fit(points, held, good, sample.labels.shape[1])
+        if (count := np.sum(kept.well_predicted)) < self.k:
+            raise InputError(
+                f"k={self.k} needs as many well-predicted landmarks, but there are "
+                f"{count}. Lower `k`, or raise `well_predicted`."
+            )
+
+        def measure(block: np.ndarray) -> Array:
+            return kept.to_well_predicted(kept.squared_distances(block), self.k)
+
+        squared = map_host_blocks(measure, points[held])
+        fitted, usual = familiarity.fit(sample, held, layers, frame, points, squared)
+        head = errors.fit(sample, cells, kept.well_predicted.size, usual)
+        return State(fitted, kept, head)
 
     def evaluate(self, state: State, activations: Activations) -> Scores:
-        distances = _log_distances(self.k, state, activations)
-        scores = summed(
-            {k: -(x + state.threshold) / len(distances) for k, x in distances.items()}
-        )
-        assert state.errors is not None
-        return state.errors.added_to(scores, state.principal, activations, distances)
+        return state.evaluate(activations, self.k)
 
-    def embed(self, state: State, activations: Activations) -> jax.Array:
-        parts = [
-            _embed(state.outputs, x, activations.layers[name], activations.logits)[0]
-            for name, x in sorted(state.principal.items())
-        ]
-        return jnp.hstack(parts) / len(parts) ** 0.5
+    def embed(self, state: State, activations: Activations) -> Array:
+        return state.embed(activations)
