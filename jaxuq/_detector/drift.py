@@ -15,6 +15,7 @@ on the time of the change, whose posterior mean says when that was.
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -77,7 +78,8 @@ class Monitor:
     @property
     def alarm(self) -> Array:
         """Whether the traffic has drifted, a scalar bool. Once true, it stays so."""
-        return jnp.stack([test.alarm for test in self._progress.values()]).any(0)
+        alarms = (test.alarm for test in self._progress.values())
+        return functools.reduce(operator.or_, alarms)
 
     @property
     def seen(self) -> Array:
@@ -262,19 +264,29 @@ def _settled(name: str, bets: Bets, before: Progress, value: Array) -> Progress:
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _advance(
-    name: str, bets: Bets, progress: Progress, values: Array, real: Array, count: int
+    name: str, bets: Bets, progress: Progress, values: Array, real: Array
 ) -> Progress:
     def step(before: Progress, row: tuple[Array, Array]) -> tuple[Progress, None]:
         value, counts = row
         after = _settled(name, bets, before, value)
         return jax.tree.map(lambda x, y: jnp.where(counts, x, y), after, before), None
 
-    rows = values, real & (jnp.arange(real.shape[0]) < count)
+    rows = values, real
     if (mesh := jax.typeof(values).sharding.mesh).explicit_axes:  # Order matters here.
         rows = jax.reshard(rows, jax.NamedSharding(mesh, jax.P()))
     return jax.lax.scan(step, progress, rows)[0]
+
+
+@jax.jit
+def _observed(monitor: Monitor, rows: path.Rows, count: int) -> dict[str, Progress]:
+    """Every test after the first `count` rows, in one compiled program."""
+    values, real = path.answer(readings, monitor.detector, rows, (*monitor._bets,))
+    real &= jnp.arange(real.shape[0]) < count
+    return {
+        name: _advance(name, bets, monitor._progress[name], values[name], real)
+        for name, bets in monitor._bets.items()
+    }
 
 
 def observe(monitor: Monitor, activations: Activations) -> Monitor:
@@ -294,11 +306,11 @@ def observe(monitor: Monitor, activations: Activations) -> Monitor:
             "The false-alarm rate assumes independent rows, and the positions of one "
             "input are not. Observe one random position of each."
         )
-    progress = dict(monitor._progress)
-    found = path.answer(readings, monitor.detector, rows, (*progress,))
-    for (values, real), count in padding.chunks(found):
-        count = real.shape[0] if count is None else count
-        for name, bets in monitor._bets.items():
-            rest = values[name], real, count
-            progress[name] = _advance(name, bets, progress[name], *rest)
-    return dataclasses.replace(monitor, _progress=progress)
+    for chunk, count in padding.chunks(rows):
+        before = monitor._progress
+        real = chunk.logits.shape[0] if count is None else count
+        progress = _observed(monitor, chunk, real)
+        monitor = Monitor(monitor.detector, monitor._bets, progress)
+        if count is not None:
+            jax.block_until_ready(before)  # Or chunks would pile up in memory.
+    return monitor
