@@ -20,8 +20,9 @@ from jaxuq._numerics.blockwise import map_host_blocks
 from jaxuq._numerics.local_pca import AffineMaps, Patches
 
 # These trade accuracy for the time to score.
-_FEWEST_AXES, _MOST_AXES = 64, 192
+_FEWEST_AXES, _MOST_AXES = 64, 256
 _PATCHES, _RANK = 512, 7
+_WEIGHTS_AN_AXIS = 768  # In a square dense layer. So the cost follows the model's.
 
 _OFF_WEIGHT = 0.5  # Many rows' axes leave out mostly noise.
 _QUERIES, _REFERENCES = 1024, 8192  # Rows that the layers' weights are learnt from.
@@ -122,7 +123,7 @@ class LatentNeighbors(Method):
         as_points = len(held) <= _PATCHES * (1 + _RANK)  # They cost no more.
         rows = sample.activations.layers
         widest = max(x.shape[1] for x in rows.values())
-        axes = min(max(widest // 3, _FEWEST_AXES), _MOST_AXES)
+        axes = min(max(widest**2 // _WEIGHTS_AN_AXIS, _FEWEST_AXES), _MOST_AXES)
         fit_layers = functools.partial(familiarity.fit_layers, rows, axes=axes)
         layers = fit_layers(~held)
         join = functools.partial(
