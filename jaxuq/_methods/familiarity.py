@@ -124,14 +124,16 @@ def _project(fitted: NormalizedPCA, origin: Array, rows: Array) -> Projected:
 def _to_clusters(
     frame: Frame, clusters: Mapping[str, TiedGaussians], placed: Placed
 ) -> Distances:
-    """As `geometry.measure`, with no patches."""
-    xp, squared, nearest = placed.points.__array_namespace__(), [], []
-    for name, (y, residual, _) in sorted(placed.layers.items()):
-        squared.append(1 + gaussians.squared_distances(clusters[name], y))
+    """What `support` reads of `geometry.measure`. The other fields are empty."""
+    xp, nearest, log_lengths = placed.points.__array_namespace__(), [], []
+    for name, (y, residual, log_length) in sorted(placed.layers.items()):
+        squared = 1 + gaussians.squared_distances(clusters[name], y).min(1)
         dropped = max(len(frame.origins[name]) - y.shape[1], 1)
-        nearest.append(xp.log(squared[-1].min(1) + dropped * residual))
-    log_lengths = [x.log_length for _, x in sorted(placed.layers.items())]
-    return Distances(*(xp.stack(x, axis=1) for x in (squared, nearest, log_lengths)))
+        nearest.append(xp.log(squared + dropped * residual))
+        log_lengths.append(log_length)
+    return Distances(*[np.zeros(0)] * len(Distances._fields))._replace(
+        to_nearest=xp.stack(nearest, axis=1), log_lengths=xp.stack(log_lengths, axis=1)
+    )
 
 
 def _support_margins(tails: Support, distances: Distances) -> Array:
