@@ -1,4 +1,4 @@
-"""What each method costs in plain forward passes, and the default's size and latency.
+"""What each method costs in plain forward passes, and each default's size.
 
 Run `python benchmarks/default.py [ARCH ...]` on an idle machine.
 """
@@ -6,10 +6,12 @@ Run `python benchmarks/default.py [ARCH ...]` on an idle machine.
 import functools
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from common import Case, Work, cases, race, timed
 
 import jaxuq
@@ -19,14 +21,58 @@ from jaxuq_studies.models.model import activations, logits
 REPEATS = 200  # Of a single row, which is too quick to time alone.
 
 
+def megabytes(detector: jaxuq.Detector) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        jaxuq.save(detector, Path(folder) / "guard")
+        return f"{(Path(folder) / 'guard').stat().st_size / 1e6:.1f} MB"
+
+
+def other_defaults(case: Case) -> dict[str, Work]:
+    """The network's hidden layers, as if it were a tagger, an encoder or a regressor.
+
+    The tagger's labels are one-hot. The regressor's target is its first logit, with
+    noise.
+    """
+    model, params, images = case.model, case.params, jnp.asarray(case.images)
+
+    def tagger(rows: jaxuq.Activations) -> jaxuq.Activations:
+        log_p = jax.nn.log_softmax(rows.logits)
+        return jaxuq.Activations(rows.layers, log_p - np.log(0.5))
+
+    def encoder(rows: jaxuq.Activations) -> jaxuq.Activations:
+        return jaxuq.Activations(rows.layers)
+
+    def regressor(rows: jaxuq.Activations) -> jaxuq.Activations:
+        return jaxuq.Activations(rows.layers, rows.logits[:, :1])
+
+    def targets(rows: jaxuq.Activations) -> np.ndarray:
+        return np.random.default_rng(0).normal(regressor(rows).logits)
+
+    def guarded(ask: Callable, read: Callable, detector: jaxuq.Detector) -> Work:
+        call = jax.jit(lambda p, d, x: ask(d, read(activations(model, p, x))))
+        return lambda: call(params, detector, images)
+
+    train, test = case.train, case.test
+    one_hot = np.eye(train.logits.shape[1], dtype=int)[case.labels]
+    tags = jaxuq.fit(tagger(train), one_hot, jaxuq.LatentMultiLabel())
+    embeddings = jaxuq.fit(encoder(train))
+    numbers = jaxuq.fit(regressor(train), targets(train), jaxuq.LatentRegression())
+    numbers = jaxuq.calibrate(numbers, regressor(test), labels=targets(test))
+    for detector in (tags, embeddings, numbers):
+        print(f"  {type(detector.method).__name__} saved: {megabytes(detector)}")
+    return {
+        "multi-label, accept": guarded(jaxuq.accept, tagger, tags),
+        "embeddings, accept": guarded(jaxuq.accept, encoder, embeddings),
+        "regressor, accept": guarded(jaxuq.accept, regressor, numbers),
+        "regressor, interval": guarded(jaxuq.interval, regressor, numbers),
+    }
+
+
 def main(case: Case) -> None:
     model, params, images = case.model, case.params, jnp.asarray(case.images)
     fit = functools.partial(jaxuq.fit, case.train, case.labels)
     (default, cold), (_, warm) = timed(fit), timed(fit)
-    with tempfile.TemporaryDirectory() as folder:
-        jaxuq.save(default, Path(folder) / "guard")
-        size = (Path(folder) / "guard").stat().st_size
-    print(f"  fit: {warm:.1f} s, or {cold:.1f} s cold. Saved: {size / 1e6:.1f} MB")
+    print(f"  fit: {warm:.1f} s, or {cold:.1f} s cold. Saved: {megabytes(default)}")
 
     latent, fewer = fit(jaxuq.LatentGaussian()), fit(jaxuq.LatentDistances(patches=8))
     captured = jaxuq.capture(model, params, call=lambda model, x: model(x).logits)
@@ -42,6 +88,7 @@ def main(case: Case) -> None:
         "default, every layer": lambda: guarded(params, default, images),
         "default, as guard(capture)": lambda: call(guard, images),
         "default, 8 patches": lambda: guarded(params, fewer, images),
+        **other_defaults(case),
         "latent": lambda: guarded(params, latent, images),
         "ensemble of 10": lambda: scorers.ensemble_votes(model, stacked, images),
     }
