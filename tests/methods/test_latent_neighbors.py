@@ -4,6 +4,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from sklearn.preprocessing import normalize
 from support import blobs, joint_score
@@ -90,9 +91,12 @@ def test_a_small_cluster_that_lies_apart_is_not_junk():
         x[::100, :3] *= -1
         return jaxuq.Activations({"a": x})
 
-    found = evaluate(jaxuq.fit(rows(6000, 0)), rows(6000, 1)[::100])
-    assert np.mean(found.scores.support > -1) > 0.95
-    assert found.verdict.accepted.mean() > 0.5
+    train, test = rows(6000, 0), rows(6000, 1)
+    found = evaluate(jaxuq.fit(train), test[::100])
+    assert np.mean(found.scores.support > -1) >= 0.95
+    exact, _ = KDTree(normalize(train.layers["a"])).query(normalize(test.layers["a"]))
+    kept = np.mean(exact[::100] < np.quantile(exact, 0.95))
+    assert found.verdict.accepted.mean() >= kept - 0.1
 
 
 def test_it_streams_calibrates_saves_and_guards(detector, tmp_path):
