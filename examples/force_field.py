@@ -126,7 +126,13 @@ def draw(results: dict[str, Atoms], threshold: float) -> Figure:
     for axes in (left, right):
         axes.axvline(threshold, color="black", linestyle=":", label="Threshold")
         axes.set_xlabel("An atom's raw score (higher is more trusted)")
-        axes.legend(loc="upper right", frameon=False, fontsize=8)
+        axes.legend(
+            loc="upper center",
+            bbox_to_anchor=(0.5, -0.2),
+            ncols=2,
+            frameon=False,
+            fontsize=7,
+        )
     return figure
 
 

@@ -238,6 +238,7 @@ def test_jit_vmap_grad_and_export(guard):
 
 
 @pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # The model is untrained.
+@pytest.mark.usefixtures("untuned_intervals")
 def test_a_captured_model_with_one_flat_output():
     model = nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(1), jnp.ravel])
     x, y = TRAIN.layers["a"], TARGETS[:, 0]

@@ -5,7 +5,7 @@ targets. So the neighbours' targets count too: where they are far from the predi
 it is often wrong. Familiar rows cannot teach how errors grow beyond them. There the
 expected error tends to that of a guess, as a Gaussian process returns to its prior.
 
-The constants were chosen on other properties, elements and splits than the study's.
+The constants were chosen on other splits, elements and regions than the study's.
 """
 
 from typing import NamedTuple
