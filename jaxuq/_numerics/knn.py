@@ -140,4 +140,4 @@ def offsets(bank: Bank, k: int, queries: Array, floor: ArrayLike = 0) -> jax.Arr
     queries = jnp.asarray(queries) - bank.mean[None]
     fixed, points = jax.lax.stop_gradient((jax.tree.map(jnp.asarray, bank), queries))
     found = map_blocks(lambda block: _nearest(fixed, k, block)[:, -1], points, _BLOCK)
-    return queries - bank.rows[_refined(fixed, k, points, found, floor)]
+    return queries - bank.rows[_refined(fixed, k, points, jnp.asarray(found), floor)]

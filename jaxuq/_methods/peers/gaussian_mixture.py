@@ -103,7 +103,7 @@ class GaussianMixture(ByClass):
             z, residual = pca.project(state.principal[name], rows)
             density = map_by_class(
                 functools.partial(_log_density, state.mixtures[name]),
-                z,
+                jnp.asarray(z),
                 predicted,
                 len(state.counts),
             )

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxuq._core.checks import check_share
@@ -37,7 +38,7 @@ class State(NamedTuple):
         """As `Method.evaluate`."""
         placed = self.familiarity.frame.place(rows.layers)
 
-        def measure(block: tuple[Array, Array]) -> tuple[Array, Array]:
+        def measure(block: tuple[Array, Array]) -> tuple[Array, jax.Array]:
             points, predictions = block
             squared = self.landmarks.squared_distances(points)
             terms = self.errors.terms(landmarks.kernel(squared), predictions)
