@@ -23,6 +23,7 @@ def differs_from_today(page):
     return old[first:] != new[first:]
 
 
+_WITH_INPUT = '"logits:input"}', '"logits:input", "input"}'
 PAGES = [*filter(differs_from_today, sorted(DATA.glob("manual_*/*.md")))]
 
 
@@ -47,6 +48,11 @@ def test_a_released_page_runs(page, command, capsys, tmp_path):
             run_commands(page, command)
             report = (tmp_path / "report.html").read_text("utf-8")
             assert "600 rows are accepted" in report
+        case "capture" | "layers":  # The changelog's step for the default layers
+            text = page.read_text("utf-8")
+            upgraded = tmp_path / page.name
+            upgraded.write_text(text.replace(*_WITH_INPUT), "utf-8")
+            run_python(upgraded, **trained())
         case "multi-label":
             run_python(page, **trained(), **tagged())
         case _:

@@ -104,6 +104,7 @@ class LatentNeighbors(Method):
     rows: int = reservoir.ROWS
 
     bounded = True
+    reads_input = True
     needs_labels = False
     needs_logits = "nothing"
     needs_finite = False

@@ -97,6 +97,7 @@ class LatentRegression(Method):
 
     bounded = True
     needs_finite = False
+    reads_input = True
     output = REGRESSION
 
     def __post_init__(self) -> None:

@@ -112,6 +112,13 @@ def sampled(corpus: Corpus, rows: int, split: int, developing: bool) -> Corpus:
     return corpus._replace(parts=parts)
 
 
+def _with_input(rows: Activations, inputs: np.ndarray) -> Activations:
+    """With the layer `input`, which `capture` gives for images and not for text."""
+    if inputs.ndim == 1:
+        return rows
+    return Activations({**rows.layers, "input": backbone.summary(inputs)}, rows.logits)
+
+
 def narrowed(source: Corpus, problem: Problem, split: int) -> tuple[Corpus, np.ndarray]:
     """The known and novel rows of a split, and a mask of those among all rows."""
     if not problem.classes:
@@ -190,13 +197,14 @@ class Library:
             used = corpora.development(corpus, problem.tuned) if developing else corpus
         encode, last, key = self._encoder(name, corpus if problem.tuned else source)
         found = cached(self._path(name, *key), lambda: encode(source.inputs))[chosen]
+        found = _with_input(found, whole.inputs)
         if problem.second_encoder:
             found = self._with_dinov2(found, whole.inputs)
 
         def encoded(what: str, inputs: np.ndarray) -> Activations:
             digest = hashlib.sha256(inputs.data).hexdigest()
             path = self._path(f"{name}_{what}", *key, digest)
-            first = cached(path, lambda: encode(inputs))
+            first = _with_input(cached(path, lambda: encode(inputs)), inputs)
             return self._with_dinov2(first, inputs) if problem.second_encoder else first
 
         seed = int(developing)
