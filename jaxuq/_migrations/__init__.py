@@ -11,9 +11,11 @@ from jaxuq._migrations import (
     heads,
     layers,
     monitors,
+    neighbors,
     novelty4,
     records,
     regression,
+    regression4,
     version1,
 )
 
@@ -24,8 +26,10 @@ __all__ = [
     "heads",
     "layers",
     "monitors",
+    "neighbors",
     "novelty4",
     "records",
     "regression",
+    "regression4",
     "version1",
 ]
