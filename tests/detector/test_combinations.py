@@ -17,7 +17,7 @@ from jaxuq import Activations, InputError
 
 KNOWN, RARE, NEW = 4, 3, 4
 HELD_OUT, TESTED, MAX_ERROR, COVERAGE = 8192, 32768, 0.06, 0.9
-MEANS = np.vstack([5 * np.eye(KNOWN, 12), 5 * np.eye(1, 12) + 4 * np.eye(1, 12, 7)])
+MEANS = np.vstack([5 * np.eye(KNOWN, 12), 5 * np.eye(1, 12) + 6 * np.eye(1, 12, 7)])
 WORLD = np.random.default_rng(7)
 FIRST, SECOND = WORLD.normal(size=(12, 24)) / 3, WORLD.normal(size=(24, 16)) / 20
 METHODS = {

@@ -98,14 +98,14 @@ def run(table: Table, region: Region, seed: int, settings: Settings) -> pd.DataF
         small_sets.train(model, schedule, key, x[train], y[train], len(x))
         for key in keys
     ]
-    fitted = activations(model, members[0], x[train])
-    detector = jaxuq.fit(fitted, y[train], jaxuq.LatentRegression())
+    forward = jaxuq.capture(model, members[0], call=lambda model, x: model(x).logits)
+    detector = jaxuq.fit(forward(x[train]), y[train], jaxuq.LatentRegression())
 
     seen_x, seen_y = x[train[:_SEEN_ROWS]], y[train[:_SEEN_ROWS]]
     evaluated = np.concatenate([rest, np.flatnonzero(inside)])
     x, y = x[evaluated], y[evaluated]
     held, known, novel = np.split(np.arange(len(x)), [len(rest) // 2, len(rest)])
-    rows = jax.device_get(activations(model, members[0], x))
+    rows = jax.device_get(forward(x))
     detector = jaxuq.calibrate(detector, rows[held], keep=0.9, labels=y[held])
     low, high = jax.device_get(jaxuq.interval(detector, rows, COVERAGE))
     scores = np.asarray(jaxuq.score(detector, rows, raw=True))
