@@ -119,6 +119,7 @@ def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFra
         "ensemble": (of_mean, half_widths(spread, of_mean, held)),
         "ensemble_floor": (of_mean, with_floor(spread, of_mean)),
     }
+    accepted = np.asarray(jaxuq.accept(detector, first))  # The peers reject nothing.
     return pd.DataFrame(
         {
             "task": compounds.name,
@@ -129,6 +130,7 @@ def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFra
             "coverage": np.mean(errors[rows] <= half[rows]),
             "width": 2 * half[rows].mean(),
             "error": errors[rows].mean(),
+            "accepted": accepted[rows].mean() if method == "latent" else 1.0,
         }
         for method, (errors, half) in found.items()
         for name, rows in {"familiar": familiar, "unseen": has_unseen}.items()
