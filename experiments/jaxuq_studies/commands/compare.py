@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
 import pandas as pd
 from absl import flags
 
@@ -194,6 +195,8 @@ def _experiments(
         else:
             trial = library(name).trial(name, split, developing=values.development)
             yield _of(name, split, out, trial), None
+        if done == len(cells) or cells[done][0] != name:
+            jax.clear_caches()  # Compiled programs would use up the memory mappings.
         say(f"{name}, split {split}: {done} of {len(cells)} done")
 
 
