@@ -192,9 +192,15 @@ def _outside_blocks(calls: dict[str, Call], total: int) -> dict[str, Call]:
 
 
 def _spread(layers: Sequence[tuple[str, Value]]) -> list[str]:
-    """Evenly spaced layers that end with the deepest. At one depth, the last."""
+    """Evenly spaced layers that end with the deepest. At one depth, the last.
+
+    A shallow network's first layer takes the place of its second, since it alone still
+    shows much of what the later ones learn to ignore.
+    """
     by_depth = {_depth(x): name for name, x in layers}
     depths = sorted(by_depth.keys() - {0}) or list(by_depth)  # Embeddings come last.
     steps = range(1, _DEFAULT_COUNT + 1) if depths else ()
     places = {(step * len(depths) - 1) // _DEFAULT_COUNT for step in steps}
+    if min(places, default=0) == 1:
+        places = places - {1} | {0}
     return [by_depth[depths[place]] for place in sorted(places)]
