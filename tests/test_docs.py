@@ -149,6 +149,9 @@ def test_the_regression_studys_page_is_that_of_the_committed_rows():
     ratio = ours.groupby("rows")["ratio"].mean()
     assert ratio["familiar"] <= 0.95
     assert ratio["unseen"] <= 1.1
+    assert (
+        ours.query("rows == 'unseen'").groupby("task")["accepted"].mean().max() < 0.01
+    )
     covered = ours.query("rows == 'unseen'").groupby("task")["coverage"].mean()
 
     assert (
@@ -157,7 +160,7 @@ def test_the_regression_studys_page_is_that_of_the_committed_rows():
     for claim in (
         f"score {ratio['familiar']:.2f} of five networks'",
         f"and {ratio['unseen']:.2f} on unseen",
-        f"only {100 * covered.min():.0f} to {covered.max():.0%}",
+        f"cover {100 * covered.min():.0f} to {covered.max():.0%}",
     ):
         assert claim in prose("regression-study")
 

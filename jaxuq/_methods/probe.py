@@ -45,13 +45,13 @@ class Extent(NamedTuple):
     standardized: lengths.Range
 
     def support(self, x: Array) -> jax.Array:
-        """0 within both ranges, and past either minus the distance in spreads."""
+        """0 within both ranges. Half a spread past either, it is −1: junk."""
         standard = (x - self.mean[None]) * self.scale[None]
         beyond = (
             lengths.beyond(self.own, x),
             lengths.beyond(self.standardized, standard),
         )
-        return -jnp.maximum(jnp.abs(beyond[0]), beyond[1])
+        return -2 * jnp.maximum(jnp.abs(beyond[0]), beyond[1])
 
 
 @saved_as("probe.Readers")

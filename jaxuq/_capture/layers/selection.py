@@ -201,6 +201,6 @@ def _spread(layers: Sequence[tuple[str, Value]]) -> list[str]:
     depths = sorted(by_depth.keys() - {0}) or list(by_depth)  # Embeddings come last.
     steps = range(1, _DEFAULT_COUNT + 1) if depths else ()
     places = {(step * len(depths) - 1) // _DEFAULT_COUNT for step in steps}
-    if min(places, default=0) == 1:
-        places = places - {1} | {0}
+    if 0 < len(depths) < 2 * _DEFAULT_COUNT:
+        places = places - {min(places)} | {0}
     return [by_depth[depths[place]] for place in sorted(places)]
