@@ -231,7 +231,10 @@ def test_sigmoids_give_what_their_logits_do(detector):
 def test_errors_are_bounded_in_each_group():
     rows, labels = tagged(2 * SIZE + 100, 5)
     groups = np.arange(len(labels)) % 2
-    found = jaxuq.fit_and_calibrate(rows, labels, SMALL, max_error=0.05, groups=groups)
+    with pytest.warns(jaxuq.InputWarning, match="no room for the errors of a rare"):
+        found = jaxuq.fit_and_calibrate(
+            rows, labels, SMALL, max_error=0.05, groups=groups
+        )
     accepted = over_tests(jaxuq.accept, found, groups=groups[:SIZE])
     assert 1 - RIGHT[accepted].mean() <= 0.05 < 1 - RIGHT.mean()
     assert accepted[RIGHT].mean() > 0.9
