@@ -60,6 +60,7 @@ def test_every_method_is_compared_and_a_second_run_repeats_nothing(
 def test_a_released_folder_resumes_and_gains_new_methods(
     command, flags, measured, tmp_path, monkeypatch
 ):
+    flags = [*flags, "--nocaptured"]
     (path,) = shutil.copytree(RELEASED / "compared", tmp_path / "compared").iterdir()
     stored = json.loads(path.read_text("utf-8"))
     monkeypatch.setattr(resume, "versions", lambda: stored["versions"])
