@@ -9,7 +9,10 @@ import pytest
 from manual import blocks, run_commands, run_python, tagged, trained
 from support import DATA, ROOT, pictures
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("default::jaxuq.InputWarning"),  # A warning is no break.
+]
 
 
 def differs_from_today(page):

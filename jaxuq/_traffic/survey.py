@@ -28,7 +28,7 @@ _MOST_TRAFFIC, _MOST_HELD_OUT = 8192, 4096  # In the pool
 _BLOCK = 4096
 _CHECKED_TOGETHER = 64  # Fewer rows may not show that their model has changed.
 _FAR = 10  # From the origin of the space, where familiar rows lie at about 1
-_BYTES_IN_MEMORY = 2**25  # Of the traffic's records. More go to a temporary file.
+_BYTES_IN_MEMORY = 2**23  # Of the traffic's records. More go to a temporary file.
 
 
 class Survey(NamedTuple):
