@@ -32,7 +32,7 @@ def test_sizes_up_to_5000_compile_few_programs(guard, caplog):
             np.testing.assert_allclose(found, expected[:size], 1e-4)
             jaxuq.accept(guard, rows)
             jaxuq.observe(monitor, rows)
-    assert caplog.text.count("Compiling") == 4 * len(padding.SIZES)
+    assert caplog.text.count("Compiling") == 3 * len(padding.SIZES)
 
 
 def test_rows_that_a_jitted_function_closes_over(guard):
