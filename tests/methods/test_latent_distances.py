@@ -7,6 +7,7 @@ from support import blobs, copied
 
 import jaxuq
 from jaxuq._detector.scoring import evaluate
+from jaxuq._methods import familiarity
 from jaxuq._methods.distances import (
     gaussians,
     geometry,
@@ -150,7 +151,7 @@ def test_the_joined_space_adds_the_layers_by_their_weights(monkeypatch):
 
 def test_the_scores_are_those_of_the_manual(detector):
     state, rows = jax.device_get(detector._state), TEST[:128]
-    squared, far, log_lengths = geometry.measure(state.geometry, rows.layers)
+    squared, far, log_lengths, to_all = geometry.measure(state.geometry, rows.layers)
     *weights, of_logits = state.classifier.coefficients
     second = of_logits * rows.logits - np.einsum("m,nmk->nk", weights, np.log(squared))
     p = special.softmax(np.float64(second), 1)
@@ -164,13 +165,14 @@ def test_the_scores_are_those_of_the_manual(detector):
     starts, lengths, limit = state.support
     outlying = (np.stack([far, far + 2 * log_lengths], 1) - starts) / lengths
     margin = limit - outlying.max((1, 2))
+    _, layer_weights, _, gains, thresholds = state.novelty
     terms = [
         -np.log(patches.min((1, 2))),
         log_odds(p.argmax(1)),
+        (np.minimum(to_all, by_layer.mean(2)) - by_layer.min(2)) @ layer_weights,
+        special.logsumexp(rows.logits, 1) - rows.logits.mean(1),
         -outlying[:, 0].mean(1),
-        (by_layer.mean(2) - by_layer.min(2)).sum(1),
     ]
-    _, gains, thresholds = state.novelty
     familiar = gains @ terms - thresholds[patches[:, 0].argmin(1)]
     junk = state.joint.gains[2] * margin
     scaled = np.stack([errors / 2, familiar, junk], 1) + state.joint.offsets
@@ -197,6 +199,14 @@ def test_scoring_reads_no_constant_but_those_in_the_state(detector, monkeypatch)
     jax.tree.map(np.testing.assert_array_equal, state.evaluate(rows), before)
 
 
+def test_a_layer_that_tells_no_classes_apart_has_no_say_in_the_relative_distance():
+    noise = np.random.default_rng(0).normal(size=(len(LABELS), 10))
+    rows = jaxuq.Activations({"b": TRAIN.layers["b"], "noise": noise}, TRAIN.logits)
+    strong, weak = jaxuq.fit(rows, LABELS)._state.novelty.layer_weights
+    assert strong == 1
+    assert weak < 1e-4
+
+
 def distances_to(rows, queries, most):
     fitted = local_pca.affine(local_pca.fit([np.float32(rows)], most, rank=15))
     return local_pca.squared_distances(fitted, np.float32(queries))[:, 0]
@@ -220,7 +230,12 @@ def test_patches_are_densest_about_their_landmarks():
 @pytest.mark.parametrize("dimensions", [1, 3, 8])
 def test_the_dimensions_that_rows_fill_are_their_participation_ratio(dimensions):
     rows = np.vstack([np.eye(dimensions, 8), -np.eye(dimensions, 8)]).astype("f4")
-    np.testing.assert_allclose(np.hstack(pca.spectrum(rows)), [1, dimensions], 1e-5)
+    used = np.ones(len(rows), bool)
+    layer = familiarity.fit_layers({"a": rows}, used, axes=8)["a"]
+    # Every variance has a floor of a hundredth of their mean.
+    np.testing.assert_allclose(
+        [layer.variance, layer.dimensions], [1, dimensions], 0.02
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -262,7 +277,7 @@ def test_a_class_left_out_of_the_fit_is_novel():
 )
 def test_a_tail_runs_from_the_90th_percentile_to_the_99th_within_bounds(draw, tail):
     far = getattr(np.random.default_rng(0), draw)(size=(100_000, 1)).astype("f4")
-    distances = geometry.Distances(None, far, 0 * far)
+    distances = geometry.Distances(None, far, 0 * far, None)
     found = support.fit(distances, np.zeros(len(far), int), np.ones(len(far)))
     np.testing.assert_allclose(found.starts, np.quantile(far, 0.9), 1e-3)
     np.testing.assert_allclose(found.lengths, tail + 0.02, 0.03)

@@ -36,24 +36,25 @@ class Novelty(NamedTuple):
 
     coefficients: Array  # [2 + layers], of the stack, before any held-out labels
     layer_weights: Array  # [layers], in the relative Mahalanobis distance
+    lowest_logit: Array  # [1], as in `stacking.with_logits`
     gains: Array  # [5]
     thresholds: Array  # [classes]
 
     def score(self, rows: Evidence) -> Array:
         """Above 0 for 95% of right answers."""
-        terms = _terms(rows, self.coefficients, self.layer_weights)
+        terms = _terms(rows, self.coefficients, self.layer_weights, self.lowest_logit)
         xp, nearest = terms.__array_namespace__(), rows.measures[:, 0].argmax(1)
         return (terms * self.gains[None]).sum(1) - xp.take(self.thresholds, nearest)
 
 
-def _energy(gaps: Array) -> Array:
+def _energy(gaps: Array, lowest: Array) -> Array:
     """The logits' log-sum-exp (Liu et al., 2020), above their mean.
 
     That is the same for log-probabilities. Logits fade out of the mean as they near
     those of masked classes.
     """
     xp = gaps.__array_namespace__()
-    shown = xp.minimum(2 * (1 - gaps / stacking.LOWEST_LOGIT), 1)
+    shown = xp.minimum(2 * (1 - gaps / lowest[None]), 1)
     return xp.log(xp.exp(gaps).sum(1)) - (gaps * shown).sum(1) / shown.sum(1)
 
 
@@ -68,7 +69,9 @@ def _relative(distances: Distances) -> Array:
     return xp.minimum(distances.to_all, to_classes.mean(2)) - to_classes.min(2)
 
 
-def _terms(rows: Evidence, coefficients: Array, layer_weights: Array) -> Array:
+def _terms(
+    rows: Evidence, coefficients: Array, layer_weights: Array, lowest_logit: Array
+) -> Array:
     """Signs of a familiar class, `[n, 5]`, whatever the model's answer."""
     distances, measures, outlying = rows
     second = stacking.stacked(coefficients, measures)
@@ -76,7 +79,7 @@ def _terms(rows: Evidence, coefficients: Array, layer_weights: Array) -> Array:
         measures[:, 0].max(1),  # Of the nearest patch
         stacking.log_odds(second, second.argmax(1)),
         (_relative(distances) * layer_weights[None]).sum(1),
-        _energy(measures[:, -1]),
+        _energy(measures[:, -1], lowest_logit),
         -outlying[:, 0].mean(1),  # The plain Mahalanobis distance
     ]
     return measures.__array_namespace__().stack(found, axis=1)
@@ -109,7 +112,8 @@ def fit(
     of_layers = rates[1:] + _LEAST_RATE
     layer_weights = ((of_layers.min() / of_layers) ** _LAYER_POWER).astype(np.float32)
 
-    terms = np.asarray(_terms(rows, coefficients, layer_weights))[right]
+    reading = coefficients, layer_weights, np.array([stacking.LOWEST_LOGIT], np.float32)
+    terms = np.asarray(_terms(rows, *reading))[right]
     nearest, weights = answers[right, 0], aside.weights[right]
     members = np.eye(rows.measures.shape[2], dtype=np.float32)[nearest]
     overall = weighted.mean(terms, weights)
@@ -120,4 +124,4 @@ def fit(
     gains = (_weights(rates[0], len(np.unique(nearest))) / spreads).astype(np.float32)
     gains *= _SPREAD / (weighted.std(centred @ gains, weights) + _LEAST_SPREAD)
     threshold = validation.threshold(centred @ gains, weights)
-    return Novelty(coefficients, layer_weights, gains, centres @ gains + threshold)
+    return Novelty(*reading, gains, centres @ gains + threshold)

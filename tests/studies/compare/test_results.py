@@ -22,9 +22,12 @@ TITLES = {
     "clinc_tuned": "CLINC150, fine-tuned MiniLM",
     "banking": "BANKING77, frozen MiniLM",
     "banking_tuned": "BANKING77, fine-tuned MiniLM",
+    "banking_few": "14 intents of BANKING77, frozen MiniLM",
     "sst2": "SST-2, DistilBERT, 1,000 labelled rows",
     "sst2_100": "SST-2, DistilBERT, 200 labelled rows",
     "cifar": "CIFAR-100, frozen ResNet-18",
+    "cifar_few": "15 classes of CIFAR-100, frozen ResNet-18",
+    "cifar_dinov2": "30 classes of CIFAR-100, with DINOv2 as a second encoder",
     "resnet18": "Fashion-MNIST, frozen ResNet-18",
     "fashion": "Fashion-MNIST, 4x256 MLP",
     "4x256": "MNIST, 4x256 MLP",
@@ -62,7 +65,7 @@ def test_the_readmes_saving_is_that_of_the_committed_rows():
 
 def test_every_peer_and_question_is_in_every_split():
     splits = BENCHMARK.groupby(["problem", "split"])
-    assert splits.ngroups == 40
+    assert splits.ngroups == 49
     for _, rows in splits:
         methods = set(rows["method"].map(resume.method_of))
         assert set(detectors.NAMES) - set(detectors.OURS) <= methods
