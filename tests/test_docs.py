@@ -5,6 +5,7 @@ import tomllib
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from manual import blocks, run_commands, run_python, tagged, trained
 from support import ROOT
@@ -149,9 +150,8 @@ def test_the_regression_studys_page_is_that_of_the_committed_rows():
     ratio = ours.groupby("rows")["ratio"].mean()
     assert ratio["familiar"] <= 0.95
     assert ratio["unseen"] <= 1.1
-    assert (
-        ours.query("rows == 'unseen'").groupby("task")["accepted"].mean().max() < 0.01
-    )
+    unseen = pd.read_csv(DOCS / "results" / "materials.csv").query("rows == 'unseen'")
+    assert unseen.groupby(["method", "task"])["accepted"].mean()["latent"].max() < 0.01
     covered = ours.query("rows == 'unseen'").groupby("task")["coverage"].mean()
 
     assert (

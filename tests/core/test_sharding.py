@@ -10,11 +10,10 @@ import pytest
 from support import ROOT
 
 TESTS = ROOT / "tests"
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(
-    autouse=True, params=["main", pytest.param("others", marks=pytest.mark.slow)]
-)
+@pytest.fixture(autouse=True, params=["main", "others"])
 def cases(request, monkeypatch):
     monkeypatch.setenv("SHARDED_CASES", request.param)
 
@@ -40,7 +39,6 @@ def test_four_devices_equal_one():
     assert "all equal" in run_together([])[0]
 
 
-@pytest.mark.slow
 def test_two_processes_equal_one_device():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

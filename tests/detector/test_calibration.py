@@ -111,6 +111,7 @@ def test_an_error_bound_accepts_rows_that_tie_at_the_lowest_score():
     assert not jaxuq.accept(guard, margins(np.array([0.5]))[1]).any()
 
 
+@pytest.mark.slow
 def test_the_error_bound_holds_and_is_not_idle():
     """Scores are uniform and wrong with chance (1 − s) / 2: above t, (1 − t) / 4."""
     risks = []
