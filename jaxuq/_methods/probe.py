@@ -37,18 +37,22 @@ class Reader(NamedTuple):
 
 @saved_as("probe.Extent")
 class Extent(NamedTuple):
-    """How long a layer's rows are, as they come and once standardised."""
+    """How long a layer's rows are, from each unit's minimum and once standardised.
 
+    Neither depends on the layer's origin. After a ReLU, the first is the plain length.
+    """
+
+    minimum: Array  # [width]
     mean: Array  # [width]
     scale: Array  # [width]
-    own: lengths.Range
+    from_minimum: lengths.Range
     standardized: lengths.Range
 
     def support(self, x: Array) -> jax.Array:
         """0 within both ranges. Half a spread past either, it is −1: junk."""
         standard = (x - self.mean[None]) * self.scale[None]
         beyond = (
-            lengths.beyond(self.own, x),
+            lengths.beyond(self.from_minimum, x - self.minimum[None]),
             lengths.beyond(self.standardized, standard),
         )
         return -2 * jnp.maximum(jnp.abs(beyond[0]), beyond[1])
@@ -94,7 +98,9 @@ def _scale(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _extent(x: np.ndarray, weights: np.ndarray) -> Extent:
     mean, scale = (f(x, weights).astype(np.float32) for f in (weighted.mean, _scale))
-    return Extent(mean, scale, lengths.fit(x), lengths.fit((x - mean) * scale))
+    minimum = x.min(0).astype(np.float32)
+    ranges = lengths.fit(x - minimum), lengths.fit((x - mean) * scale)
+    return Extent(minimum, mean, scale, *ranges)
 
 
 def _standardized(name: str, x: np.ndarray, weights: np.ndarray) -> _Inputs:
@@ -157,8 +163,8 @@ class Probe(Method):
     Layers are ranked by how well each does alone. Approximate leave-one-out
     cross-validation then picks the best 1, 2, 4, ... of them, and the ridge penalty.
 
-    Once calibrated, it rejects as junk a row whose length in any layer, as it
-    comes or standardised, is far from that of any training row.
+    Once calibrated, it rejects as junk a row whose length in any layer is far from that
+    of any training row, once standardised or measured from each unit's minimum.
 
     Attributes:
       labels: `"right"`, for one boolean a row, or `"classes"`, for true classes, which
