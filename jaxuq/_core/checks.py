@@ -18,6 +18,7 @@ from jaxuq._core.types import Activations, Array, InputError, InputWarning, nati
 
 LARGEST_NORM = 1e15  # Of a row that methods square in float32.
 IGNORED = -100  # The label of a position that has none, as in PyTorch and transformers.
+_MOST_NAMED = 20
 FOR_MARKS = (
     "To learn from whether each answer is right, as for generation, pass one "
     "boolean for each row and method=jaxuq.Probe()."
@@ -68,6 +69,12 @@ def row_name(numbering: Numbering, row: int | np.integer) -> str:
         return f"row {numbering + row}"
     first, *rest = numbering[row].tolist()
     return f"row {first}" + f" at position {', '.join(map(str, rest))}" * bool(rest)
+
+
+def abridged(items: list[str], separator: str = ", ") -> str:
+    """Items as a message lists them: the first few, and how many more there are."""
+    more = len(items) - _MOST_NAMED
+    return separator.join(items[:_MOST_NAMED]) + f", and {more} more" * (more > 0)
 
 
 def _native(x: Array) -> Array:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxuq._core.types import Array
 
 RARE = 5e-4  # A smaller share of the training rows does not move a limit.
-TINY = np.float32(1e-30)
 _GAIN = 3  # Saved detectors are scored with this, so it never changes.
 
 

@@ -14,6 +14,7 @@ from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._inputs import limits
 from jaxuq._inputs.limits import Excess
+from jaxuq._numerics.matrices import TINY
 
 _FEWEST_COLUMNS = 128
 _MOST_CHANNELS = 4
@@ -48,7 +49,7 @@ class Signal(NamedTuple):
         roughness, correlation = _texture(x, self.pairs)
         shortfall = self.least_correlation - correlation
         noisy = shortfall / jnp.maximum(self.least_correlation, _LEAST_CORRELATION)
-        flat = (self.least_roughness - roughness) / (self.least_roughness + limits.TINY)
+        flat = (self.least_roughness - roughness) / (self.least_roughness + TINY)
         junk = jnp.maximum(far, _NO_STRUCTURE * jnp.maximum(noisy, flat).clip(0))
         return Excess(junk, junk)
 
@@ -66,7 +67,7 @@ def _texture(x: Array, pairs: Array) -> tuple[Array, Array]:
 def _correlations(centred: np.ndarray, variance: np.ndarray, lag: int) -> np.ndarray:
     """Of each column with the one `lag` after it, and 0 where both are constant."""
     products = np.einsum("nd,nd->d", centred[:, lag:], centred[:, :-lag]) / len(centred)
-    return 2 * products / (variance[lag:] + variance[:-lag] + limits.TINY)
+    return 2 * products / (variance[lag:] + variance[:-lag] + TINY)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # Rows too large to square are a table.

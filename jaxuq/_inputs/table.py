@@ -10,6 +10,7 @@ from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._inputs import limits
 from jaxuq._inputs.limits import Excess
+from jaxuq._numerics.matrices import TINY
 
 _SLACK = 0.5  # Beyond a column's usual values, in their span
 _TOLERANCE = 0.1  # Beyond its extremes, in their span
@@ -52,7 +53,7 @@ def _reach(centre: np.ndarray, ends: np.ndarray, usual: np.ndarray) -> np.ndarra
     usual, sides = usual.clip(*ends), np.array([[-1], [1]])
     by_ends = sides * (ends - centre) + _TOLERANCE * _spans(ends, usual)
     by_usual = sides * (usual - centre) + _SLACK * (usual[1] - usual[0])
-    return np.maximum(by_ends, by_usual).clip(limits.TINY)
+    return np.maximum(by_ends, by_usual).clip(TINY)
 
 
 def fit(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> Table:
@@ -70,6 +71,6 @@ def fit(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> Table:
     below, above = widening * _reach(centre, ends, usual)
     inner = usual.clip(*inner_ends)
     unit = np.where(inner[1] > inner[0], high - low, _spans(ends, inner))
-    unit = unit.clip(limits.TINY)
+    unit = unit.clip(TINY)
     limit = limits.radius_limit(x, centre, unit, _RADIUS_SLACK)
     return Table(*(a.astype(np.float32) for a in (centre, below, above, unit, limit)))

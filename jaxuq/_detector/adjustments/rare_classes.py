@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuq._core.checks import warn
+from jaxuq._core.checks import abridged, warn
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._detector import margins
@@ -40,7 +40,6 @@ _ENOUGH_ROWS, _CAP_LEVEL, _NOVEL_LEVEL = 22, 0.02, 0.2
 _RARE, _RARE_LEVEL = 0.25, 1e-3  # Of the mean number of rows in a class; of the test
 _FEWEST_ROWS = 10  # With fewer, a class keeps under 80% more than one time in ten.
 _MOST_COST = 0.1  # The share of accepted rows that `max_error` may give up for a lift.
-_MOST_NAMED = 20
 
 
 @saved_as("calibration.RareClasses")
@@ -175,8 +174,7 @@ def _novelty_limits(novelty: np.ndarray, classes: Classes, keep: float) -> np.nd
 def _named(classes: Classes, chosen: np.ndarray) -> str:
     sizes = classes.sizes()
     named = [f"class {k} ({sizes[k]} held out)" for k in np.flatnonzero(chosen)]
-    more = len(named) - _MOST_NAMED
-    return ", ".join(named[:_MOST_NAMED]) + f", and {more} more" * (more > 0)
+    return abridged(named)
 
 
 def _warn_of_few_rows(classes: Classes, low: np.ndarray) -> None:

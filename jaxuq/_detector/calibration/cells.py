@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuq._core.checks import abridged
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._numerics import conformal
 from jaxuq._numerics.conformal import Ranked
-
-_MOST_NAMED = 20
 
 
 @saved_as("calibration.Groups")
@@ -119,5 +118,4 @@ class Cells(NamedTuple):
         """The `chosen` cells with their `counts`, as a message has them."""
         places = self.places()
         named = [f"{places[k]} ({counts[k]} {what})" for k in np.flatnonzero(chosen)]
-        more = len(named) - _MOST_NAMED
-        return ",".join(named[:_MOST_NAMED]) + f", and {more} more" * (more > 0)
+        return abridged(named, ",")
