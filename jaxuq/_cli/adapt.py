@@ -39,17 +39,11 @@ def _arguments(
 ) -> dict[str, Any]:
     """The keywords of `calibrate`: from the flags, the file and the old request."""
     labels = calibrating.labels(held_out, detector.method, "max_error" in asked)
-    arguments = asked | {"labels": labels, "groups": held_out.groups}
+    arguments = asked | calibrating.arrays(held_out, labels)
     if detector._calibration is None:
         return arguments
-    request = detector._calibration.request
-    if "scale" in request.given:
-        raise InputError(
-            "This detector is calibrated with `scale`, which files do not hold. Call "
-            "jaxuq.adapt(..., scale=...) from Python."
-        )
     with saved.errors_in(held_out.path):
-        return request.repeated(arguments)
+        return detector._calibration.request.repeated(arguments)
 
 
 def _chosen(text: str | None, found: list[Cluster]) -> dict[int, Cluster]:
@@ -75,13 +69,13 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     out = options.output_file(values.out, [*paths, held_out_path])
     with options.stages() as stage:
         detector = load(paths[0])
-        held_out = saved.read(held_out_path, detector.layers)
+        held_out = options.rows_for(detector, held_out_path)
         arguments = _arguments(detector, held_out, asked)
 
         def traffic() -> Iterator[Activations]:
             for count, path in enumerate(paths[1:], 1):
                 stage(f"reading the traffic: file {count} of {len(paths) - 1}")
-                rows = saved.read(path, detector.layers).activations
+                rows = options.rows_for(detector, path).activations
                 with saved.errors_in(path):
                     checks.conform(rows, detector._signature)
                 yield rows

@@ -30,6 +30,12 @@ def asked(values: flags.FlagValues) -> dict[str, Any]:
     return found
 
 
+def arrays(held_out: saved.Saved, labels: np.ndarray | None) -> dict[str, Any]:
+    """The keywords of `calibrate` from a file. Its own spread is of use with labels."""
+    own = {} if labels is None else held_out.own_spread
+    return {"labels": labels, "groups": held_out.groups, **own}
+
+
 def labels(held_out: saved.Saved, method: Method, needed: bool) -> np.ndarray | None:
     """The file's labels, checked. A threshold by --keep can do without any."""
     # Labels that refer to the logits say nothing where there are none.

@@ -19,6 +19,7 @@ from jaxuq._detector.splitting import fit_and_calibrate
 from jaxuq._io import saved
 from jaxuq._io.files import expanded
 from jaxuq._io.storage import save
+from jaxuq._kinds import Output
 from jaxuq._methods import METHODS, Combined, Method
 from jaxuq._methods.defaults import method_for
 from jaxuq._methods.registry import name_of
@@ -129,7 +130,10 @@ def _check_calibration(
 
 def _plan(values: flags.FlagValues, path: Path) -> tuple[Method, list[str], str]:
     """From the first file: the method, the layers, and a note on what it lacks."""
-    first = saved.read(path, values.layers or None, any_rank=True)
+    named = [METHODS[x] for x in options.items(values.method or "") if x in METHODS]
+    kinds = [x.output for x in named if isinstance(x.output, Output)]  # Or a property
+    any_rank = any(kind.any_rank for kind in kinds)
+    first = saved.read(path, values.layers or None, any_rank=any_rank)
     columns = first.activations.logits.shape[1]
     lacks = "labels" if columns else "logits"
     labelled = bool(columns) and first.labels is not None
@@ -184,8 +188,8 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
                 else functools.partial(calibrate, fit_batches(batches, method))
             )
             stage("calibrating")
-            asked = calibrating.asked(values) | {"groups": held_out.groups}
+            asked = calibrating.asked(values) | calibrating.arrays(held_out, labels)
             with saved.errors_in(held_out.path):
-                detector = finish(held_out.activations, labels=labels, **asked)
+                detector = finish(held_out.activations, **asked)
     save(detector, out)
     options.announce(out, f"Wrote {out}: {detector}{note}")

@@ -14,6 +14,7 @@ import rich.progress
 from absl import flags
 
 from jaxuq._core.types import InputError
+from jaxuq._detector.detector import Detector
 from jaxuq._io import saved
 from jaxuq._io.files import expanded, file_path, is_stdout
 from jaxuq._io.room import is_out_of_memory
@@ -82,6 +83,13 @@ def class_names(text: str | None) -> np.ndarray | None:
     if path := class_names_file(text):
         return saved.read_class_names(path)
     return None if text is None else np.array([x.strip() for x in text.split(",")])
+
+
+def rows_for(
+    detector: Detector, path: Path, class_names: np.ndarray | None = None
+) -> saved.Saved:
+    """A file's rows, with the layers and the kind of output that the detector reads."""
+    return saved.read(path, detector.layers, class_names, detector._signature.any_rank)
 
 
 def output_file(name: str, inputs: Sequence[Path | None]) -> Path:

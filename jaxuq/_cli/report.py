@@ -6,7 +6,6 @@ from absl import flags
 
 from jaxuq._cli import options
 from jaxuq._detector.identity import MODEL_CHANGED
-from jaxuq._io import saved
 from jaxuq._io.files import atomic, expanded
 from jaxuq._io.storage import load, load_metadata
 from jaxuq._report import groups, news, page
@@ -33,15 +32,14 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     with options.stages() as stage:
         detector = load(paths[0])
         names = options.class_names(values.class_names)
-        layers, any_rank = detector.layers, detector._signature.any_rank
-        rows = saved.read(paths[1], layers, names, any_rank)
-        novel = saved.read(novel_path, layers, None, any_rank) if novel_path else None
+        rows = options.rows_for(detector, paths[1], names)
+        novel = options.rows_for(detector, novel_path) if novel_path else None
         stage("scoring")
         scored = groups.split(detector, rows, novel)
         found = None
         if held_out_path and not scored.changed:
             stage("searching for clusters")
-            found = news.of(detector, rows, saved.read(held_out_path, detector.layers))
+            found = news.of(detector, rows, options.rows_for(detector, held_out_path))
         stage("drawing")
         metadata = load_metadata(paths[0])
         html = page.render(detector, scored, rows, values.least, metadata, found)

@@ -1,6 +1,7 @@
 """`jaxuq score`: a CSV of scores and decisions for saved activations."""
 
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from absl import flags
@@ -10,6 +11,7 @@ from jaxuq._core.checks import check_share
 from jaxuq._core.types import InputError
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.identity import MODEL_CHANGED, model_changed
+from jaxuq._detector.intervals.ends import Side
 from jaxuq._detector.scoring import LOWEST
 from jaxuq._io import saved
 from jaxuq._io.storage import load
@@ -22,18 +24,23 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("out", "scores.csv", "The file to write.", values)
     text = "The share of labels that label sets or intervals cover."
     flags.DEFINE_float("coverage", 0.9, text, flag_values=values)
+    text = "Which end of a regressor's interval to bound."
+    flags.DEFINE_enum("side", "both", get_args(Side), text, values)
     options.define_class_names(values)
 
 
 def _conformal_columns(
     values: flags.FlagValues, detector: Detector, rows: saved.Saved
 ) -> dict[str, np.ndarray]:
+    own = table.own_spread(detector, rows)
     try:
-        return table.conformal_columns(detector, rows, values.coverage)
+        return table.conformal_columns(
+            detector, rows, values.coverage, values.side, own
+        )
     except InputError as error:  # The detector has no labels for them, or too few.
-        if values["coverage"].present:
+        for name in options.given(values, ["coverage", "side"]):
             raise InputError(
-                f"--coverage needs `jaxuq fit --held_out` with labels. {error}"
+                f"--{name} needs `jaxuq fit --held_out` with labels. {error}"
             ) from error
         return {}
 
@@ -44,10 +51,10 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     check_share("--coverage", values.coverage)
     with options.stages() as stage:
         detector = load(paths[0])
+        if values.side != "both":
+            detector.method.output.require("interval")
         names = options.class_names(values.class_names)
-        rows = saved.read(
-            paths[1], detector.layers, names, detector._signature.any_rank
-        )
+        rows = options.rows_for(detector, paths[1], names)
         stage(f"scoring {len(rows.activations.logits):,} rows")
         verdicts = table.verdicts(detector, rows)
         if changed := model_changed(detector, rows.activations):

@@ -77,7 +77,7 @@ def abridged(items: list[str], separator: str = ", ") -> str:
     return separator.join(items[:_MOST_NAMED]) + f", and {more} more" * (more > 0)
 
 
-def _native(x: Array) -> Array:
+def for_jax(x: Array) -> Array:
     """JAX misreads the other byte order, and wraps 64-bit integers into 32 bits."""
     if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype.itemsize > 4:
         return x.astype(np.float64)
@@ -115,7 +115,7 @@ def _with_logits(
     axes that follow the layers' leading ones become one.
     """
     layers, logits, mask = activations.layers, activations.logits, activations.mask
-    layers = {name: _native(x) for name, x in layers.items()}
+    layers = {name: for_jax(x) for name, x in layers.items()}
     leading = {x.shape[:-1] for x in layers.values()}
     if not layers and mask is not None:
         leading = {mask.shape}
@@ -131,7 +131,7 @@ def _with_logits(
         rank = len(shape := leading.pop())
         if logits.ndim > rank + 1 and logits.shape[:rank] == shape:
             logits = logits.reshape(*shape, math.prod(logits.shape[rank:]))
-    return Activations(layers, _native(logits), mask if mask is None else _native(mask))
+    return Activations(layers, for_jax(logits), mask if mask is None else for_jax(mask))
 
 
 def _check_shapes(activations: Activations, lone_row: bool) -> None:
@@ -219,21 +219,6 @@ def conform(
             f"{expected.classes}. Use the same model, or fit again."
         )
     return rows if widths else dataclasses.replace(rows, layers={})
-
-
-def conform_scale(scale: Any, given: Array, logits: Array) -> Array:
-    """A `scale` for each output as `given`, or each row, in the shape of `logits`."""
-    scale = scale if isinstance(scale, jax.Array) else np.asarray(native(scale))
-    leading = logits.shape[:-1]
-    shapes = given.shape, logits.shape, leading, (*leading, 1)
-    if scale.shape not in shapes or not is_real(scale.dtype):
-        raise InputError(
-            f"`scale` is {scale.dtype} of shape {scale.shape}, but the predictions are "
-            f"{given.shape}. Give a standard deviation for each, or for each row."
-        )
-    scale = _native(scale).reshape(*leading, math.prod(scale.shape[len(leading) :]))
-    xp = jnp if isinstance(logits, jax.core.Tracer) else scale.__array_namespace__()
-    return xp.broadcast_to(scale, logits.shape)
 
 
 def check_target_axes(labels: Any, given: Array | None, leading: int) -> None:

@@ -13,7 +13,7 @@ from jaxuq._kinds.forms import LogitsNeed, check_form
 _HEAD, _COLUMNS = 256, 4096  # The rows and columns that precision is measured on.
 _TOLERATED_ROUNDING = 0.02  # Of the standard deviation.
 _LEAST_SCALE = 1e-12  # Squares of smaller differences near float32's floor.
-_MOST_ANSWERS = 2**15  # The evenly spaced rows that the labels' order is tested on.
+_MOST_ANSWERS, _RUN = 2**15, 16  # Labels are tested on evenly spaced runs of rows.
 _MOST_OUTPUTS = 64  # The columns of labels that it is tested on.
 
 
@@ -69,8 +69,11 @@ class Audit:
         return projections.merged(empty, *self._sketches)
 
     def _keep_answers(self, logits: Array, labels: np.ndarray) -> None:
-        """Of every so many rows, so that data sorted by class show every class."""
-        due = slice(-self._rows % self._stride, None, self._stride)
+        """Of every so many runs of rows, so that data sorted by class show every class.
+
+        Within a run, labels that are one position off still show.
+        """
+        due = (self._rows + np.arange(len(labels))) // _RUN % self._stride == 0
         answers = self._output.answers_to(checks.as_float32(logits[due]))
         found = np.stack([labels[due], answers])
         if found.ndim > 2:
@@ -78,7 +81,8 @@ class Audit:
         if self._answers is not None:
             found = np.concatenate([self._answers, found], axis=1)
         while found.shape[1] > _MOST_ANSWERS:
-            found, self._stride = found[:, ::2], 2 * self._stride
+            found = found[:, np.arange(found.shape[1]) // _RUN % 2 == 0]
+            self._stride *= 2
         self._answers = found
 
     def typical_error(self) -> np.ndarray:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxuq._core import checks, padding, positions, sharding
+from jaxuq._core import checks, own_spread, padding, positions, sharding
 from jaxuq._core.groups import Groups, of_rows
+from jaxuq._core.own_spread import Quantiles
 from jaxuq._core.types import INPUT_LAYER, Activations, Array
 from jaxuq._detector.detector import Detector, check_detector
 
@@ -26,6 +28,7 @@ class Rows(NamedTuple):
     groups: Array | None = None  # [n], their ids
     scale: Array | None = None  # [n, columns], a regressor's own standard deviations
     inputs: Array | None = None  # [n, width], if the detector has statistics of them
+    quantiles: Array | None = None  # [n, columns, 2], a regressor's own: low and high
 
     @property
     def every_layer(self) -> dict[str, Array]:
@@ -40,9 +43,13 @@ def run(
     activations: Activations,
     *settings: Hashable,
     groups: Groups = None,
+    scale: Array | None = None,
+    quantiles: Quantiles = None,
 ) -> T:
     """`question(detector, rows, *settings)`, with the leading axes of `activations`."""
-    rows, shape = admit(detector, activations, groups)
+    rows, shape = admit(detector, activations, groups, scale, quantiles)
+    if (scale is not None or quantiles is not None) and padding.is_local(rows):
+        check_own_spread(rows, np.argwhere(np.ones(shape or 1, bool)))
     found = answer(question, detector, rows, *settings)
     if len(shape) == 1:
         return found
@@ -54,6 +61,7 @@ def admit(
     activations: Activations,
     groups: Groups = None,
     scale: Array | None = None,
+    quantiles: Quantiles = None,
     *,
     lone_row: bool = True,
 ) -> tuple[Rows, tuple[int, ...]]:
@@ -62,16 +70,25 @@ def admit(
     given = checks.conform(activations, detector._signature, lone_row=lone_row)
     ids = None if groups is None else of_rows(groups, given.logits)
     if scale is not None:
-        scale = checks.conform_scale(scale, activations.logits, given.logits)
+        scale = own_spread.conform_scale(scale, activations.logits, given.logits)
+    ends = None
+    if quantiles is not None:
+        ends = own_spread.conform_quantiles(quantiles, activations.logits, given.logits)
     layers, shape = dict(given.layers), given.logits.shape[:-1]
     inputs = None if detector._inputs is None else layers.pop(INPUT_LAYER)
-    rows = Rows(layers, given.logits, given.mask, ids, scale, inputs)
+    rows = Rows(layers, given.logits, given.mask, ids, scale, inputs, ends)
     if len(shape) != 1:
         rows = sharding.split_by_rows(rows) if shape else rows
         rows = padding.rearrange(lambda x: positions.flattened(x, shape), rows)
     if (training := detector._training) is not None:
         detector.method.output.check_form(training.forms, rows.logits, rows.mask)
     return rows, shape
+
+
+def check_own_spread(rows: Rows, numbering: checks.Numbering) -> None:
+    """Refuses a `scale` that is not positive, and `quantiles` that are not finite."""
+    own = rows.scale, rows.quantiles
+    own_spread.check_values(*own, rows.logits, rows.mask, numbering)
 
 
 def answer(question: Question[T], detector: Any, rows: Rows, *settings: Hashable) -> T:

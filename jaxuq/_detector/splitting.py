@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from jaxuq._core.groups import Groups
+from jaxuq._core.own_spread import Quantiles
 from jaxuq._core.sharding import check_on_host
 from jaxuq._core.types import Activations, Array, FewRowsWarning
 from jaxuq._detector.calibration import split
@@ -24,6 +25,7 @@ def fit_and_calibrate(
     per_class: bool = False,
     groups: Groups = None,
     scale: Array | None = None,
+    quantiles: Quantiles = None,
     max_error: float | None = None,
     confidence: float | None = None,
 ) -> Detector:
@@ -34,12 +36,13 @@ def fit_and_calibrate(
     commoner than the others. The same rows give the same halves in any order. The
     arguments are those of the two functions.
     """
-    check_on_host("fit_and_calibrate", activations, labels, scale)
+    check_on_host("fit_and_calibrate", activations, labels, scale, quantiles)
     arguments: dict[str, Any] = {
         "per_class": per_class,
         "groups": groups,
         "labels": labels,
         "scale": scale,
+        "quantiles": quantiles,
         "max_error": max_error,
         "confidence": confidence,
     }

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuq._core import checks
-from jaxuq._core.types import Activations, InputError
+from jaxuq._core import checks, own_spread
+from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data.labels import real_positions
 from jaxuq._io.arrays import find, read_arrays, require
 from jaxuq._kinds import CLASSES, Output
@@ -25,6 +25,14 @@ class Saved(NamedTuple):
     ids: np.ndarray | None
     class_names: np.ndarray | None
     groups: np.ndarray | None = None
+    scale: Array | None = None  # [rows, outputs]
+    quantiles: Array | None = None  # [rows, outputs, 2]
+
+    @property
+    def own_spread(self) -> dict[str, Any]:
+        """The keywords `scale` and `quantiles`, of which it may have neither."""
+        found = {"scale": self.scale, "quantiles": self.quantiles}
+        return {name: x for name, x in found.items() if x is not None}
 
     def known_labels(self, output: Output = CLASSES) -> np.ndarray:
         """The labels, which the file must have, checked. Those of -100 stay."""
@@ -132,13 +140,18 @@ def read(
 ) -> Saved:
     """Reads the arrays that have a role, and `layers` or else every other array.
 
-    With `any_rank`, a row's outputs may have several axes, and are flattened.
+    With `any_rank`, the rows are a regressor's. Its outputs may have several axes, and
+    are flattened, and `scale` and `quantiles` have roles too.
     """
     arrays = read_arrays(path)
     named = [name for name in layers or () if name.lower() not in _NEVER_LAYERS]
     logits, labels, ids, own_names = (
         _pop(arrays, role, named, path)
         for role in ("logits", "labels", "ids", "class_names")
+    )
+    scale, quantiles = (
+        _pop(arrays, role, named, path) if any_rank and logits is not None else None
+        for role in ("scales", "quantiles")
     )
     wide = [name for name, x in arrays.items() if x.shape[1:] not in ((), (1,))]
     groups = _pop(arrays, "groups", [*named, *wide], path)
@@ -166,7 +179,14 @@ def read(
         checks.check_target_axes(labels, logits, 1)
         ids = _row_names("ids", ids, len(activations.logits))
         groups = _row_names("groups", groups, len(activations.logits))
-    saved = Saved(path, activations, labels, ids, None, groups)
+        outputs: Any = logits, activations.logits
+        own = (
+            None if scale is None else own_spread.conform_scale(scale, *outputs),
+            None
+            if quantiles is None
+            else own_spread.conform_quantiles(quantiles, *outputs),
+        )
+    saved = Saved(path, activations, labels, ids, None, groups, *own)
     return saved.named(own_names if class_names is None else class_names)
 
 

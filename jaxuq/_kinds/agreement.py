@@ -278,3 +278,43 @@ def _swap(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray
         pair = np.array([a[p.argmin()], b[p.argmin()]])
         columns[pair] = pair[::-1]
     return columns
+
+
+_LEAST_CORRELATION, _LEAST_GAIN_OF_COLUMN, _FEWEST_SHARED = 0.5, 0.3, 10
+
+
+def check_tags(true: np.ndarray, given: np.ndarray) -> None:
+    """Warns if a multi-label model's labels do not match its answers."""
+    if fault := _other_order(true, given):
+        checks.warn(fault)
+
+
+def _other_order(true: np.ndarray, given: np.ndarray) -> str:
+    """What is amiss if the labels seem in another order of columns, or of rows."""
+    rows, p, q = len(true), true.mean(0), given.mean(0)
+    shared = true.T.astype(np.float32) @ given.astype(np.float32)
+    spreads = np.sqrt(np.outer(p * (1 - p), q * (1 - q)))
+    correlations = (shared / rows - np.outer(p, q)) / np.maximum(spreads, 1e-12)
+    own, best = np.arange(len(p)), correlations.argmax(1)
+    least = np.maximum(
+        correlations.diagonal() + _LEAST_GAIN_OF_COLUMN, _LEAST_CORRELATION
+    )
+    moved = (correlations.argmax(0)[best] == own) & (correlations[own, best] > least)
+    if len(moved := np.flatnonzero(moved & (shared[own, best] >= _FEWEST_SHARED))):
+        listed = ", ".join(f"label {k} is column {best[k]}" for k in moved[:10])
+        return (
+            "The labels seem to be in another order than the columns of `logits`: "
+            f"{listed}{', and so on' * (len(moved) > 10)}. Use the model's order."
+        )
+    if (room := np.minimum(p, q).sum() - p @ q) * rows < 1:
+        return ""
+    noise = math.sqrt(np.square(spreads.diagonal()).sum() / rows) / room
+    skill = Skill((shared.trace() / rows - p @ q) / room, noise, room * rows / 2)
+    if not skill.is_chance(_MODEST_SKILL, 2.33):
+        return ""
+    return (
+        "The model does no better than chance on these labels: it finds "
+        f"{shared.trace() / true.sum():.1%} of them, and would find "
+        f"{p @ q / p.sum():.1%} of shuffled ones. They may be in another row order "
+        "than the activations. Collect both in one pass."
+    )

@@ -13,8 +13,7 @@ from jaxuq._core import checks, padding
 from jaxuq._core.checks import IGNORED
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._kinds import synthetic
-from jaxuq._kinds.agreement import Skill
+from jaxuq._kinds import agreement, synthetic
 from jaxuq._kinds.forms import first_rows
 from jaxuq._kinds.output import (
     NO_INTERVALS,
@@ -32,8 +31,6 @@ _NONE = "(none)"
 _TINY, _NEARLY_ONE = float(np.finfo(np.float32).tiny), 1 - 2.0**-24
 _FEWEST_VALUES = 8  # Fewer distinct logits may lie from 0 to 1 by chance.
 _FEWEST_ROWS, _MOST_COLUMNS = 32, 512  # That the labels' order is tested on.
-_MODEST_SKILL, _STANDARD_ERRORS = 0.25, 2.33
-_LEAST_CORRELATION, _LEAST_GAIN, _FEWEST_SHARED = 0.5, 0.3, 10  # Of a moved column.
 
 
 def are_sigmoids(outputs: np.ndarray) -> bool:
@@ -146,8 +143,10 @@ class MultiLabel(Output):
         true, given = (known & (x[:, :_MOST_COLUMNS] == 1) for x in (labels, answers))
         if len(labels) < _FEWEST_ROWS or not true.any():
             return
-        if fault := _other_count(true, given) or _other_order(true, given):
+        if fault := _other_count(true, given):
             checks.warn(fault)
+        else:
+            agreement.check_tags(true, given)
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """One more than a row's last label, or 0 if it has none."""
@@ -229,33 +228,4 @@ def _other_count(true: np.ndarray, given: np.ndarray) -> str:
         "subtract any other threshold from the logits. If they have been through "
         "sigmoids, use LatentMultiLabel(sigmoid=True). If the model has one class for "
         f"each row, give class indices, with {IGNORED} for a row that has none."
-    )
-
-
-def _other_order(true: np.ndarray, given: np.ndarray) -> str:
-    """What is amiss if the labels seem in another order of columns, or of rows."""
-    rows, p, q = len(true), true.mean(0), given.mean(0)
-    shared = true.T.astype(np.float32) @ given.astype(np.float32)
-    spreads = np.sqrt(np.outer(p * (1 - p), q * (1 - q)))
-    correlations = (shared / rows - np.outer(p, q)) / np.maximum(spreads, 1e-12)
-    own, best = np.arange(len(p)), correlations.argmax(1)
-    least = np.maximum(correlations.diagonal() + _LEAST_GAIN, _LEAST_CORRELATION)
-    moved = (correlations.argmax(0)[best] == own) & (correlations[own, best] > least)
-    if len(moved := np.flatnonzero(moved & (shared[own, best] >= _FEWEST_SHARED))):
-        listed = ", ".join(f"label {k} is column {best[k]}" for k in moved[:10])
-        return (
-            "The labels seem to be in another order than the columns of `logits`: "
-            f"{listed}{', and so on' * (len(moved) > 10)}. Use the model's order."
-        )
-    if (room := np.minimum(p, q).sum() - p @ q) * rows < 1:
-        return ""
-    noise = math.sqrt(np.square(spreads.diagonal()).sum() / rows) / room
-    skill = Skill((shared.trace() / rows - p @ q) / room, noise, room * rows / 2)
-    if not skill.is_chance(_MODEST_SKILL, _STANDARD_ERRORS):
-        return ""
-    return (
-        "The model does no better than chance on these labels: it finds "
-        f"{shared.trace() / true.sum():.1%} of them, and would find "
-        f"{p @ q / p.sum():.1%} of shuffled ones. They may be in another row order "
-        "than the activations. Collect both in one pass."
     )

@@ -171,7 +171,7 @@ class Output(abc.ABC):
         return sets
 
     def errors(self, logits: Array, labels: Array) -> np.ndarray | None:
-        """How far off each output is, or NaN in a gap. Both come as they were given."""
+        """Each target less its output, both as they were given, or NaN in a gap."""
         return None
 
     # What a report shows

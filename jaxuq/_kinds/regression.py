@@ -78,10 +78,11 @@ class Regression(Output):
         outwards = np.where(exact > predicted, np.float32(np.inf), np.float32(-np.inf))
         short = np.where(exact > predicted, near < exact, near > exact)
         reached = np.where(short, np.nextafter(near, outwards), near)
-        errors = np.abs(reached.astype(np.float64) - predicted)
+        errors = reached.astype(np.float64) - predicted
         for k, known in enumerate(~np.isnan(exact.T)):
             if known.any():
-                _check_resolution(k, errors[known, k], exact[known, k], given[known, k])
+                sizes = np.abs(errors[known, k])
+                _check_resolution(k, sizes, exact[known, k], given[known, k])
         return errors
 
     def tabulated(

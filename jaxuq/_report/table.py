@@ -3,16 +3,18 @@
 import csv
 import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
 from jaxuq._core.groups import ids
+from jaxuq._core.own_spread import NAMES, check_values
 from jaxuq._core.types import Array, InputError
 from jaxuq._detector.assessment import Reason, assess, label_set
 from jaxuq._detector.detector import Detector, check_threshold
-from jaxuq._detector.intervals.ends import interval
+from jaxuq._detector.intervals.ends import Side, interval
 from jaxuq._detector.scoring import evaluate
 from jaxuq._io.files import atomic
 from jaxuq._io.saved import Saved, errors_in
@@ -102,11 +104,30 @@ def verdicts(detector: Detector, saved: Saved) -> pd.DataFrame:
     return pd.DataFrame({k: v for k, v in columns.items() if v is not None})
 
 
-def conformal_columns(detector: Detector, saved: Saved, coverage: float) -> Table:
-    """A regressor's intervals, or a classifier's label sets as text."""
+def own_spread(detector: Detector, saved: Saved) -> dict[str, Any]:
+    """The file's `scale` and `quantiles`, checked, if the calibration had them."""
+    given = detector._calibration.request.given if detector._calibration else ()
+    for name in sorted({*NAMES} & {*given} - saved.own_spread.keys()):
+        raise InputError(
+            f"{saved.path} has no array named {name!r}, and the detector is calibrated "
+            "with one. Save each prediction's under that name."
+        )
+    found = {name: x for name, x in saved.own_spread.items() if name in given}
+    scale, quantiles = map(found.get, NAMES)
+    with errors_in(saved.path):
+        check_values(scale, quantiles, saved.activations.logits, None, 0)
+    return found
+
+
+def conformal_columns(
+    detector: Detector, saved: Saved, coverage: float, side: Side, own: dict[str, Any]
+) -> Table:
+    """A regressor's intervals, given its `own_spread`, or label sets as text."""
     groups = _groups(detector, saved)
     if "interval" not in detector.method.output.refused:
-        low, high = interval(detector, saved.activations, coverage, groups=groups)
+        low, high = interval(
+            detector, saved.activations, coverage, side=side, groups=groups, **own
+        )
         shown = functools.partial(tabulated, detector, saved)
         return shown("low", low) | shown("high", high)
     sets = np.asarray(label_set(detector, saved.activations, coverage, groups=groups))

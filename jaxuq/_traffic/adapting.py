@@ -77,7 +77,7 @@ def adapt(
 
     Args:
       detector: As for `discover`. If it is calibrated, its goal and `per_class` stay
-        unless you give others, and any `labels`, `groups` or `scale` are needed again.
+        unless you give others, and `labels` and any other arrays are needed again.
       traffic: As for `discover`. It is not read again if `clusters` are given.
       held_out: As for `discover`.
       clusters: Some of those that `discover` found with this detector. By default, all.

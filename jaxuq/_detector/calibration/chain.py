@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxuq._core import checks
 from jaxuq._core.groups import Groups
+from jaxuq._core.own_spread import Quantiles
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path
@@ -18,11 +19,11 @@ from jaxuq._detector.calibration import (
     check,
     labels,
     profile,
-    quantiles,
     split,
     targets,
     tune,
 )
+from jaxuq._detector.calibration import quantiles as cell_quantiles
 from jaxuq._detector.calibration.held_out import HeldOut
 from jaxuq._detector.calibration.quantiles import Rule, UnmetGoalError
 from jaxuq._detector.calibration.record import Calibration
@@ -30,7 +31,7 @@ from jaxuq._detector.calibration.request import DEFAULT_KEEP, Request, requested
 from jaxuq._detector.calibration.split import Roles
 from jaxuq._detector.detector import Detector, check_detector, replaced
 from jaxuq._detector.evaluation import Evaluation
-from jaxuq._detector.intervals.scale import terms
+from jaxuq._detector.intervals.scale import estimates
 from jaxuq._detector.path import Rows
 from jaxuq._detector.scoring import judge
 from jaxuq._numerics import conformal
@@ -45,6 +46,7 @@ def calibrate(
     groups: Groups = None,
     labels: Array | None = None,
     scale: Array | None = None,
+    quantiles: Quantiles = None,
     max_error: float | None = None,
     confidence: float | None = None,
 ) -> Detector:
@@ -87,6 +89,8 @@ def calibrate(
       scale: A regressor's own standard deviation for each prediction, as from a
         variance head or an ensemble. It gets the weight that the targets show it to
         deserve. `interval` then needs `scale` too.
+      quantiles: Likewise its own low and high quantiles, at any levels: a pair of
+        arrays in the shape of the predictions, or one with a further last axis.
       max_error: The error rate to allow among accepted predictions.
       confidence: How sure the bound `max_error` must be. 0.95 by default.
 
@@ -95,8 +99,13 @@ def calibrate(
         if the rows come from another model than the fit's.
     """
     check_detector(detector)
-    check_on_host("calibrate", detector, held_out, labels, scale)
-    arrays = {"labels": labels, "groups": groups, "scale": scale}
+    check_on_host("calibrate", detector, held_out, labels, scale, quantiles)
+    arrays: dict[str, Any] = {
+        "labels": labels,
+        "groups": groups,
+        "scale": scale,
+        "quantiles": quantiles,
+    }
     request = requested(
         keep, per_class=per_class, max_error=max_error, confidence=confidence, **arrays
     )
@@ -137,7 +146,7 @@ def _chain(
 
     # Take a quantile in each cell
     try:
-        thresholds = quantiles.fit(scores, np.asarray(chosen.raw("novelty")), rule)
+        thresholds = cell_quantiles.fit(scores, np.asarray(chosen.raw("novelty")), rule)
     except UnmetGoalError as error:
         halved = "Half of the held-out rows found the clusters. Of the rest: "
         cause = halved if roles.searching.any() else ""
@@ -221,7 +230,8 @@ def _labelled(
         return labels.fit(detector.method.output, held_out, roles, found, logs, fewest)
     if held_out.errors is None:
         return None
-    own = None if rows.scale is None else checks.as_float32(to_host(rows.scale))
+    own = rows.scale, rows.quantiles
+    own = jax.tree.map(lambda x: checks.as_float32(to_host(x)), own)
     with jax.set_mesh(None):
-        each = np.asarray(terms(detector, found, own))
-    return targets.fit(held_out, roles, each, own is not None, fewest)
+        expected = jax.tree.map(np.asarray, estimates(detector, found, *own))
+    return targets.fit(held_out, roles, expected, fewest)

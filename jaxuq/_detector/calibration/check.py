@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core import checks
+from jaxuq._core import checks, own_spread
 from jaxuq._core.groups import Groups, encoded, names
+from jaxuq._core.own_spread import Quantiles
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import copies, projections, selection
@@ -17,7 +18,6 @@ from jaxuq._detector.calibration.quantiles import Rule
 from jaxuq._detector.calibration.request import Request
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.evaluation import Evaluation
-from jaxuq._detector.intervals.scale import check_scale
 from jaxuq._detector.path import Rows
 from jaxuq._kinds import Output
 from jaxuq._kinds.forms import check_form
@@ -32,10 +32,12 @@ def check_request(detector: Detector, request: Request) -> None:
         output.require("per_class")
     if request.max_error is not None:
         output.require("max_error")
-    if "scale" in request.given:
+    for name in sorted({*own_spread.NAMES} & {*request.given}):
         output.require("interval")
         if "labels" not in request.given:
-            raise InputError("`scale` is for intervals. Pass the targets as `labels`.")
+            raise InputError(
+                f"`{name}` is for intervals. Pass the targets as `labels`."
+            )
     if request.per_class and not detector._classes:
         raise InputError("`per_class` needs a classifier's predictions. Leave it out.")
 
@@ -164,10 +166,13 @@ def checked(
     labels: Array | None,
     groups: Groups,
     scale: Array | None,
+    quantiles: Quantiles,
 ) -> tuple[Rows, HeldOut]:
     """The held-out rows without their padding, and what else is known of them."""
     output = detector.method.output
-    rows, shape = path.admit(detector, activations, groups, scale, lone_row=False)
+    rows, shape = path.admit(
+        detector, activations, groups, scale, quantiles, lone_row=False
+    )
     checks.check_target_axes(labels, activations.logits, len(shape))
     labelled = real_positions(shape, rows.logits.shape[1], rows.mask, labels, output)
     real = _real(rows, shape, labelled, output)
@@ -180,8 +185,8 @@ def checked(
             "guarantee, let `mask` keep one random position of each held-out input."
         )
     keys, are_probabilities = _check_rows(detector, rows, real.numbering)
-    if scale is not None:
-        check_scale(_take(rows, places), labelled.numbering)
+    if request.has_own_spread:
+        path.check_own_spread(_take(rows, places), labelled.numbering)
     identity.check_weights(detector, activations)
     identity.check_described(detector, rows)
     cells = _cells(detector, rows, groups, request.per_class)

@@ -17,7 +17,7 @@ class HeldOut(NamedTuple):
       are_probabilities: Whether the model's output is a softmax.
       known: Which labels are known: `[n, 1]`, or for a regressor `[n, outputs]`.
       labels: The true answers, for a kind of output that has `outcomes`.
-      errors: A regressor's absolute errors, `[n, outputs]`, and NaN in a gap.
+      errors: A regressor's targets less its predictions, `[n, outputs]`, or NaN.
     """
 
     cells: Cells

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuq._core import checks
+from jaxuq._core import checks, own_spread
 from jaxuq._core.types import InputError
 
 DEFAULT_KEEP, _DEFAULT_CONFIDENCE = 0.95, 0.95
-_ARRAYS = "labels", "groups", "scale"
+_ARRAYS = "labels", "groups", *own_spread.NAMES
 
 
 class Request(NamedTuple):
@@ -17,7 +17,7 @@ class Request(NamedTuple):
 
     Attributes:
       keep: The share of rows to accept, or under `max_error` to call familiar.
-      given: Which of `labels`, `groups` and `scale` there were.
+      given: Which of `labels`, `groups`, `scale` and `quantiles` there were.
     """
 
     keep: float = DEFAULT_KEEP
@@ -32,6 +32,11 @@ class Request(NamedTuple):
         if self.max_error is None:
             return {"keep": self.keep}
         return {"confidence": self.confidence, "max_error": self.max_error}
+
+    @property
+    def has_own_spread(self) -> bool:
+        """Whether a regressor gave its own `scale` or `quantiles`."""
+        return any(name in self.given for name in own_spread.NAMES)
 
     def repeated(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """These keywords of `calibrate`, with this request in what they leave open."""

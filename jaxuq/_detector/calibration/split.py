@@ -86,7 +86,7 @@ def _for_labels(
 def _for_targets(targets: np.ndarray, request: Request) -> _Quota:
     """Groups keep a coverage of 0.95 and, with no `scale` to weigh, one of 0.99."""
     wanted = np.minimum(_TARGETS_SHARE * targets, _MOST_TUNING_TARGETS)
-    if "scale" in request.given:
+    if request.has_own_spread:
         return _Quota(wanted, _FEWEST_FOR_SCALE, (_ROWS_FOR_95,))
     return _Quota(wanted, _FEWEST_TUNING_TARGETS, (_ROWS_FOR_95, _ROWS_FOR_99))
 

@@ -29,6 +29,7 @@ class ScaledErrors(NamedTuple):
     joint: Ranked | None = None  # One column: the odds of a row's most of any total
     totals: Array | None = None  # [outputs], of those rows' scaled errors
     own_term: Array | None = None  # [1], which term is the model's `scale`, if any
+    signed: Ranked | None = None
 
 
 def laplace_weights(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
@@ -98,7 +99,6 @@ def fit(
     held_out: HeldOut,
     roles: Roles,
     terms: np.ndarray,
-    takes_scale: bool,
     fewest: int,
 ) -> ScaledErrors:
     """Weighs the terms of the errors' scale, and ranks the other errors over it.
@@ -107,11 +107,12 @@ def fit(
       held_out: With errors.
       roles: Of its rows.
       terms: From `intervals.scale.terms`.
-      takes_scale: Whether the last term is the model's own `scale`.
       fewest: Cells with fewer targets of an output pool them.
     """
     errors, cells = held_out.errors, held_out.cells
     assert errors is not None
+    terms = np.where(errors[..., None] > 0, terms[:, :, 1], terms[:, :, 0])
+    signs, errors = np.sign(errors), np.abs(errors)
     known, scored = (
         held_out.known & ~roles.searching[:, None],
         np.isfinite(terms).all(2),
@@ -135,5 +136,5 @@ def fit(
         _ranked(scaled, used, cells, fewest),
         _ranked(odds, whole, cells, fewest),
         totals,
-        np.array([terms.shape[2] - 1], np.int32) if takes_scale else None,
+        signed=_ranked(signs * scaled, used, cells, fewest),
     )

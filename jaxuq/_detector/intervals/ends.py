@@ -1,20 +1,23 @@
 """`interval`: the ends around each prediction."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxuq._core import padding, positions
 from jaxuq._core.checks import check_share
 from jaxuq._core.groups import Groups
+from jaxuq._core.own_spread import Quantiles
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import path
 from jaxuq._detector.calibration.targets import ScaledErrors
 from jaxuq._detector.detector import Detector, check_groups
-from jaxuq._detector.intervals.scale import check_scale, terms
+from jaxuq._detector.intervals.scale import estimates
 from jaxuq._detector.scoring import judge
 from jaxuq._kinds.output import NO_INTERVALS
 from jaxuq._numerics import conformal
+
+Side = Literal["both", "lower", "upper"]
 
 
 def interval(
@@ -22,8 +25,10 @@ def interval(
     activations: Activations,
     coverage: float = 0.9,
     *,
+    side: Side = "both",
     groups: Groups = None,
     scale: Array | None = None,
+    quantiles: Quantiles = None,
     joint: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """The low and high ends around each prediction, which part where errors are likely.
@@ -53,7 +58,7 @@ def interval(
     errors = None if detector._calibration is None else detector._calibration.labelled
     if not isinstance(errors, ScaledErrors):
         raise InputError(NO_INTERVALS)
-    if (scale is None) != (errors.own_term is None):
+    if (scale is None) != ("scale" not in detector._calibration.request.given):
         raise InputError(
             "This detector is calibrated with a `scale`. Give each prediction's here."
             if scale is None
@@ -62,11 +67,16 @@ def interval(
     coverage = conformal.checked(coverage, len(errors.each.scores))
     if joint := bool(joint) and len(errors.weights) > 1:
         _check_joint(errors, coverage)
-    rows, shape = path.admit(detector, activations, groups, scale)
-    if scale is not None and padding.is_local(rows):
-        check_scale(rows, np.argwhere(np.ones(shape or 1, bool)))
-    ends = path.answer(_ends, detector, rows, coverage, joint)
-    ends = padding.rearrange(lambda x: positions.unflattened(x, shape), ends)
+    ends = path.run(
+        _ends,
+        detector,
+        activations,
+        coverage,
+        joint,
+        groups=groups,
+        scale=scale,
+        quantiles=quantiles,
+    )
     low, high = (path.like_output(x, detector, activations) for x in ends)
     return low, high
 
@@ -103,7 +113,10 @@ def _ends(
         factors = quantiles(errors.joint) * jnp.asarray(errors.totals)[None]
     else:
         factors = quantiles(errors.each)
-    half = factors * (terms(detector, found, rows.scale) * errors.weights[None]).sum(2)
+    half = factors * (
+        estimates(detector, found, rows.scale, rows.quantiles)[:, :, 0]
+        * errors.weights[None]
+    ).sum(2)
     centre, valid = found.verdict.prediction, jnp.isfinite(half)
     low = jnp.where(valid, centre - half, -jnp.inf)
     return low, jnp.where(valid, centre + half, jnp.inf)
