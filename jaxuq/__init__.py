@@ -8,8 +8,9 @@ from jaxuq._baselines.confidence import (
 )
 from jaxuq._baselines.sampling import Votes, ensemble, init_ensemble, mc_dropout
 from jaxuq._capture import capture, list_layers, pool, tap
+from jaxuq._core.checks import OTHER
 from jaxuq._core.types import Activations, InputError, InputWarning
-from jaxuq._detector.accuracy import AccuracyEstimate, estimate_accuracy
+from jaxuq._detector.accuracy import AccuracyEstimate
 from jaxuq._detector.assessment import Assessment, Reason, assess, label_set
 from jaxuq._detector.calibration.chain import calibrate
 from jaxuq._detector.detector import Detector
@@ -52,6 +53,9 @@ from jaxuq._methods import (
     ViM,
 )
 from jaxuq._numerics.ramp import smoothstep
+from jaxuq._review.estimation import estimate_accuracy
+from jaxuq._review.reviewing import Review, review
+from jaxuq._review.updating import update
 from jaxuq._traffic.adapting import adapt
 from jaxuq._traffic.clusters import Cluster, discover
 from jaxuq._traffic.similar import nearest
@@ -61,6 +65,7 @@ __version__ = "0.4.0.dev0"
 __all__ = [
     "FDBD",
     "GEN",
+    "OTHER",
     "SIRC",
     "AccuracyEstimate",
     "ActivationFile",
@@ -88,6 +93,7 @@ __all__ = [
     "NearestNeighbors",
     "Probe",
     "Reason",
+    "Review",
     "TrustScore",
     "Verdict",
     "ViM",
@@ -123,10 +129,12 @@ __all__ = [
     "observe",
     "p_value",
     "pool",
+    "review",
     "save",
     "score",
     "select",
     "smoothstep",
     "tap",
+    "update",
     "watch",
 ]

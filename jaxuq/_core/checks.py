@@ -18,6 +18,8 @@ from jaxuq._core.types import Activations, Array, InputError, InputWarning, nati
 
 LARGEST_NORM = 1e15  # Of a row that methods square in float32.
 IGNORED = -100  # The label of a position that has none, as in PyTorch and transformers.
+# The label of a row of no known class. No sum with a usual mark, such as -1, gives it.
+OTHER = -111
 _MOST_NAMED = 20
 FOR_MARKS = (
     "To learn from whether each answer is right, as for generation, pass one "

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuq._core.checks import IGNORED, is_real
+from jaxuq._core.checks import IGNORED, OTHER, is_real
 from jaxuq._core.positions import flattened
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Array, InputError
@@ -19,6 +19,7 @@ class Real(NamedTuple):
     numbering: np.ndarray  # [rows, axes], for messages
     labels: np.ndarray | None  # Checked
     given_labels: np.ndarray | None  # In the form and precision that they came in
+    others: np.ndarray = np.zeros(0, int)  # The indices of those marked `OTHER`
 
 
 def with_missing(labels: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -41,8 +42,14 @@ def real_positions(
     labels: Array | None,
     output: Output,
     first_row: int = 0,
+    *,
+    others: bool = False,
 ) -> Real:
-    """Finds the real positions of logits `[*shape, columns]`, on the host."""
+    """Finds the real positions of logits `[*shape, columns]`, on the host.
+
+    With `others`, those marked `OTHER` are set apart. Otherwise that is a bad label.
+    """
+    marked = np.zeros(0, int)
     keep = (np.ones(shape, bool) if mask is None else to_host(mask) != 0).ravel()
     if labels is not None:
         labels, missing = with_missing(labels)
@@ -62,10 +69,13 @@ def real_positions(
             keep &= ~missing.any(of_row)
         if output.ignores and labels.size:
             keep &= (labels != IGNORED).any(of_row)
+            marked = np.flatnonzero(others & keep & (labels == OTHER).any(of_row))
+            keep[marked] = False
     flat = np.flatnonzero(keep)
     index = np.stack(np.unravel_index(flat, shape), 1)
     index[:, 0] += first_row
     if labels is None:
         return Real(flat, index, None, None)
     labels = labels[flat]
-    return Real(flat, index, output.labels(labels, len(flat), columns, index), labels)
+    checked = output.labels(labels, len(flat), columns, index)
+    return Real(flat, index, checked, labels, marked)

@@ -9,13 +9,13 @@ import numpy as np
 from scipy import stats
 
 from jaxuq._core import padding
-from jaxuq._core.sharding import check_on_host, to_host
+from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import assessment, identity, path
+from jaxuq._detector import assessment, path
 from jaxuq._detector.calibration.labels import ClassCalibration
 from jaxuq._detector.calibration.profile import Profile
 from jaxuq._detector.calibration.record import Calibration
-from jaxuq._detector.detector import Detector, check_detector
+from jaxuq._detector.detector import Detector
 from jaxuq._detector.margins import lowered
 from jaxuq._detector.scoring import LOWEST, judge, readings
 
@@ -24,6 +24,7 @@ _FALSE_ALARM = 0.01
 # Chosen on the development rows and shifts of `jaxuq compare`.
 _OUTLYING, _OUTLIERS_PRIOR = 1, 0.03  # An index into `_TAILS`; a share of the rows
 _BREADTH_GAIN = 2.5
+_RECENT_LABELS = 200  # That an updated `p_correct` rests on
 _STANDARD_ERRORS, _SHIFT_DOUBT, _DISAGREEMENT_DOUBT = 1.6, 0.14, 0.3
 
 
@@ -33,16 +34,24 @@ class AccuracyEstimate:
 
     Attributes:
       accuracy: The estimated share of the rows whose answer is right.
-      low: The lower end of a range that is meant to hold the truth four times in five.
+      low: The lower end of a range. With labels it holds the truth nine times in ten,
+        and without them it is meant to four times in five.
       high: Its upper end.
       shifted: Whether the rows differ from the held-out ones, in their scores or their
         mix of predicted classes. For rows that do not, the chance of that is under 1%.
+      error: The share of the accepted rows whose answer is wrong. It and its range are
+        None without labels, or if no row was accepted.
+      error_low: The lower end of its range.
+      error_high: The upper end.
     """
 
     accuracy: float
     low: float
     high: float
     shifted: bool
+    error: float | None = None
+    error_low: float | None = None
+    error_high: float | None = None
 
 
 class Traffic(NamedTuple):
@@ -70,12 +79,23 @@ def _tails(held_out: Profile) -> dict[str, np.ndarray]:
     }
 
 
-def _read(detector: Detector, rows: path.Rows) -> dict[str, Array]:
-    read, real = readings(detector, rows, ("novelty", "errors", "both", "classes"))
-    calibration, scores = detector._calibration, judge(detector, rows).scores
-    labelled = calibration and isinstance(calibration.labelled, ClassCalibration)
-    if labelled and scores.errors is None:
-        read["p_correct"] = assessment.assess_rows(detector, rows).p_correct
+def _read(detector: Detector, rows: path.Rows, is_updated: bool) -> dict[str, Array]:
+    """The scores are as in the profile. `p_correct` is read if it says more."""
+    calibration = detector._calibration
+    assert calibration is not None
+    plain = dataclasses.replace(
+        detector,
+        _calibration=dataclasses.replace(calibration, feedback=None),
+        _adaptation=None,
+        _others=None,
+    )
+    read, real = readings(plain, rows, ("novelty", "errors", "both", "classes"))
+    has_one_score = judge(plain, rows).scores.errors is None
+    if isinstance(calibration.labelled, ClassCalibration) and (
+        has_one_score or is_updated
+    ):
+        asked = detector if is_updated else plain
+        read["p_correct"] = assessment.p_correct(asked, judge(asked, rows), rows)
     return {**read, "real": real}
 
 
@@ -91,12 +111,12 @@ def tally(detector: Detector, activations: Activations) -> Traffic:
     assert detector._calibration
     held_out = jax.tree.map(to_host, detector._calibration.profile)
     tails = _tails(held_out)
-    detector = dataclasses.replace(detector, _adaptation=None)  # As in the profile
+    is_updated = detector._calibration.is_updated
     novelty, errors = held_out.scores["novelty"], held_out.scores["errors"]
     errors, total = lowered(errors), None
     accuracy = 0 if held_out.accuracy is None else float(held_out.accuracy[0])
     for chunk, count in padding.chunks(path.admit(detector, activations)[0]):
-        read = jax.tree.map(to_host, path.answer(_read, detector, chunk))
+        read = jax.tree.map(to_host, path.answer(_read, detector, chunk, is_updated))
         read = {name: x[:count][read["real"][:count]] for name, x in read.items()}
         counts = {name: (read[name][:, None] < x).sum(0) for name, x in tails.items()}
         if (classes := held_out.classes) is not None:
@@ -165,7 +185,17 @@ def estimate(calibration: Calibration, traffic: Traffic) -> AccuracyEstimate:
     near, far = (confident + trusted) / 2, np.sqrt(confident * balanced)
     found = trusted + breadth * (far + familiarity * (near - far) - trusted)
 
-    size = 1 / (1 / rows + 1 / int(calibration.sizes.labelled[0]))
+    labels = int(calibration.sizes.labelled[0])
+    if (
+        calibration.is_updated
+    ):  # Recent labels have calibrated `p_correct` to the shift.
+        found, trusted, labels, breadth = (
+            confident,
+            confident,
+            _RECENT_LABELS,
+            breadth / 3,
+        )
+    size = 1 / (1 / rows + 1 / labels)
     share = (found * size + 1) / (size + 2)
     doubt = math.hypot(
         _STANDARD_ERRORS * np.sqrt(share * (1 - share) / size),
@@ -174,32 +204,3 @@ def estimate(calibration: Calibration, traffic: Traffic) -> AccuracyEstimate:
     )
     accuracy, low, high = np.clip([found, found - doubt, found + doubt], 0, 1).tolist()
     return AccuracyEstimate(accuracy, low, high, bool(changes(held_out, traffic)))
-
-
-def estimate_accuracy(detector: Detector, activations: Activations) -> AccuracyEstimate:
-    """How often the model is right on these rows, estimated without their labels.
-
-    Nothing about it is guaranteed: a shift can change the right answers and leave the
-    activations as they were. `docs/accuracy.md` shows where it fails.
-    It runs outside `jit`, in the memory of one chunk of rows.
-
-    Args:
-      detector: A classifier's, from `calibrate` with `labels`.
-      activations: The rows. Padding does not count, and one with NaN counts as wrong.
-
-    Raises:
-      ValueError: If the model has changed since the detector was fitted.
-    """
-    check_detector(detector)
-    detector.method.output.require("estimate_accuracy")
-    calibration = detector._calibration
-    profile = calibration and calibration.profile
-    if not (calibration and profile) or profile.accuracy is None:
-        raise InputError(
-            "The estimate needs held-out labels, and more of the held-out rows than "
-            "release 0.1 kept. Call jaxuq.calibrate(detector, held_out, labels=y)."
-        )
-    check_on_host("estimate_accuracy", detector, activations)
-    if identity.model_changed(detector, activations):
-        raise InputError(identity.MODEL_CHANGED)
-    return estimate(calibration, tally(detector, activations))

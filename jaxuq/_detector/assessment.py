@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxuq._core import checks
 from jaxuq._core.groups import Groups
-from jaxuq._core.outputs import masked
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import path, probabilities
+from jaxuq._detector import beliefs, path, probabilities
+from jaxuq._detector.adjustments.others import known_share
 from jaxuq._detector.calibration.labels import ClassCalibration
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import (
@@ -19,6 +19,7 @@ from jaxuq._detector.detector import (
     check_groups,
 )
 from jaxuq._detector.evaluation import Evaluation
+from jaxuq._detector.feedback.record import Feedback, set_score
 from jaxuq._detector.path import Rows
 from jaxuq._detector.scoring import judge
 from jaxuq._kinds.output import Request
@@ -100,32 +101,6 @@ def _class_calibration(calibration: Calibration) -> ClassCalibration:
     return calibration.labelled
 
 
-def _by_row(values: jax.Array, like: Array) -> jax.Array:
-    """One value for each row, with the rank of `like`."""
-    return jnp.expand_dims(values, range(1, like.ndim))
-
-
-def class_scores(
-    detector: Detector, found: Evaluation, rows: Rows, are_probabilities: Array
-) -> jax.Array:
-    """The method's log-probabilities or else the model's; uniform for invalid rows."""
-    output, scores = detector.method.output, found.scores
-    logits, raw, stated = jax.tree.map(
-        lambda x: jnp.where(_by_row(found.valid, x), x, 0),
-        (output.canonical(rows.logits), scores.raw, scores.log_probabilities),
-    )
-    if (logs := output.log_probabilities(logits, raw, stated)) is not None:
-        return logs
-    return probabilities.log_probabilities(logits, are_probabilities)
-
-
-def _trust(labelled: ClassCalibration, found: Evaluation) -> jax.Array:
-    """How much the model's answer counts: 1 within the support, and less past it."""
-    if labelled.doubt is None or found.scores.support is None:
-        return jnp.ones_like(found.scores.raw)
-    return labelled.doubt.trust(jnp.where(found.valid, found.scores.support, 0))
-
-
 def _p_correct_unscored(
     labelled: ClassCalibration, rows: Rows, predicted: Array
 ) -> Array | float:
@@ -137,49 +112,57 @@ def _p_correct_unscored(
     return jnp.where(sound, jnp.take(labelled.rejected_accuracy, predicted), 0)
 
 
+def _feedback(calibration: Calibration) -> Feedback | None:
+    return calibration.feedback if isinstance(calibration.feedback, Feedback) else None
+
+
+def _believed(
+    detector: Detector, found: Evaluation, rows: Rows
+) -> tuple[jax.Array, jax.Array]:
+    """`p_correct`, and each outcome's probability, after any `update`."""
+    calibration, output = _calibration(detector, "assess"), detector.method.output
+    labelled, valid = _class_calibration(calibration), found.valid
+    logs = beliefs.class_scores(output, found, rows.logits, labelled.are_probabilities)
+    right, shares, _ = beliefs.calibrated(output, labelled, found, logs)
+    right *= known_share(found.likeness)
+    if (feedback := _feedback(calibration)) and found.learnt:
+        is_learnt = valid & (feedback.seen > 0)
+        right = jnp.where(is_learnt, found.learnt.p_correct, right)
+        learnt = jnp.exp(found.learnt.logs)
+        shares = jnp.where(beliefs.by_row(is_learnt, shares), learnt, shares)
+    unscored = _p_correct_unscored(labelled, rows, found.predicted_class)
+    return jnp.where(valid, right, unscored), jnp.asarray(shares)
+
+
+def p_correct(detector: Detector, found: Evaluation, rows: Rows) -> jax.Array:
+    """As in `Assessment`, for `rows` with this evaluation."""
+    return _believed(detector, found, rows)[0]
+
+
 def assess_rows(detector: Detector, rows: Rows) -> Assessment:
     found, calibration = judge(detector, rows), _calibration(detector, "assess")
-    output, predicted, valid = (
-        detector.method.output,
-        found.predicted_class,
-        found.valid,
-    )
-    cell = calibration.cell(rows.groups, predicted)
+    valid, cell = found.valid, calibration.cell(rows.groups, found.predicted_class)
     familiarity = calibration.thresholds.novelty.p_value(found.raw("novelty"), cell)
     familiarity = jnp.where(valid, familiarity, 0)
     if not detector.method.scores_novelty:
         familiarity = jnp.full_like(familiarity, jnp.nan)
     unfamiliar = (familiarity <= 1 - calibration.request.keep) & ~found.usual
+    is_novel = found.novel | (found.likeness >= 1)
     reasons = {
         Reason.INVALID: ~valid,
         Reason.UNKNOWN_GROUP: cell >= calibration.cells,
         Reason.ACCEPTED: found.verdict.accepted,
-        Reason.NOVEL: found.novel | (unfamiliar & detector.method.needs_layers),
+        Reason.NOVEL: is_novel | (unfamiliar & detector.method.needs_layers),
     }
     reason = jnp.select(
         [*reasons.values()], [x.value for x in reasons], Reason.AMBIGUOUS.value
     )
     result = Assessment(familiarity, jnp.int32(reason), None, None)
-    if not isinstance(labelled := calibration.labelled, ClassCalibration):
+    if not isinstance(calibration.labelled, ClassCalibration):
         return result
-    logs = class_scores(detector, found, rows, labelled.are_probabilities)
-    scaling, answers = labelled.scaling, output.answers(found.verdict.prediction)
-    right = probabilities.p_correct(scaling, logs, answers, found.raw("errors"))
-    possible = (~masked(logs)).astype(jnp.float32)
-    if labelled.base_rates is not None:
-        possible *= labelled.base_rates[None]
-    guess = possible / possible.sum(-1, keepdims=True)
-    chance = guess.max(-1).prod(range(1, guess.ndim - 1))
-    trust = _trust(labelled, found)
-    right = trust * right + (1 - trust) * jnp.minimum(right, chance)
-    right = jnp.where(valid, right, _p_correct_unscored(labelled, rows, predicted))
-    result = dataclasses.replace(result, _p_correct=right)
-    if not detector._classes:
-        return result
-    shares = jnp.exp(probabilities.tempered(logs, scaling.inverse_temperature))
-    trust = _by_row(trust, shares)
-    shares = output.of_columns(trust * shares + (1 - trust) * guess)
-    return dataclasses.replace(result, _probabilities=shares)
+    right, shares = _believed(detector, found, rows)
+    shares = detector.method.output.of_columns(shares) if detector._classes else None
+    return dataclasses.replace(result, _p_correct=right, _probabilities=shares)
 
 
 def assess(
@@ -216,10 +199,10 @@ def _label_set(
     detector: Detector, rows: Rows, coverage: float, allow_empty: bool
 ) -> jax.Array:
     found, calibration = judge(detector, rows), _calibration(detector, "label_set")
-    labelled = _class_calibration(calibration)
-    logs = class_scores(detector, found, rows, labelled.are_probabilities)
+    labelled, output = _class_calibration(calibration), detector.method.output
+    logs = beliefs.class_scores(output, found, rows.logits, labelled.are_probabilities)
     logs = probabilities.tempered(logs, labelled.set_inverse_temperature)
-    logs = detector.method.output.of_columns(logs)
+    logs = output.of_columns(jnp.asarray(logs))
     predicted, classes = found.predicted_class, jnp.arange(logs.shape[1])[None]
     cell = calibration.cell(rows.groups, predicted)[:, None]
     # In its group, the cell that a row would have under each label.
@@ -228,11 +211,23 @@ def _label_set(
         labelled.by_prediction.bound(coverage, cell),
         labelled.by_label.bound(coverage, cells),
     )
-    sets = (logs >= least) | ~found.valid[:, None]
+    sets, junk = logs >= least, beliefs.trust(labelled, found) < coverage
+    if (feedback := _feedback(calibration)) and found.learnt:
+        learnt, is_learnt = output.of_columns(found.learnt.logs), feedback.seen > 0
+        bounds = (
+            jnp.take(x.quantile(1 - coverage), where, fill_value=-jnp.inf)
+            for x, where in (
+                (feedback.recent.by_prediction, cell),
+                (feedback.recent.by_label, cells),
+            )
+        )
+        sets = jnp.where(is_learnt, set_score(learnt) >= jnp.minimum(*bounds), sets)
+        logs = jnp.where(is_learnt, learnt, logs)
+        junk &= ~is_learnt | found.junk
+    sets |= ~found.valid[:, None]
     if not allow_empty:
         sets |= ~sets.any(1, keepdims=True) & (classes == logs.argmax(1)[:, None])
-    junk = _trust(labelled, found) < coverage
-    return detector.method.output.widened(sets, logs, junk)
+    return output.widened(sets, logs, junk)
 
 
 def label_set(

@@ -10,6 +10,7 @@ from jaxuq._core.groups import Groups, warn_of_unknown
 from jaxuq._core.types import Activations, Array, InputError, PyTree
 from jaxuq._data.training import Training
 from jaxuq._detector.adjustments.clusters import Adaptation
+from jaxuq._detector.adjustments.others import Others
 from jaxuq._detector.adjustments.standing import Adjustment
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._inputs.record import Inputs
@@ -32,6 +33,8 @@ class Detector:
     _training: Training | None = None
     _adaptation: Adaptation | None = None
     _inputs: Inputs | None = None  # Without it, a layer named `input` is a hidden one.
+    _others: Others | None = None
+    _amends: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def layers(self) -> dict[str, int]:
@@ -55,8 +58,8 @@ class Detector:
     @property
     def _adjustments(self) -> tuple[Adjustment, ...]:
         """The changes to the method's scores, in their order."""
-        clusters = () if self._adaptation is None else (self._adaptation,)
-        return clusters + (self._calibration.adjustments if self._calibration else ())
+        learnt = tuple(x for x in (self._adaptation, self._others) if x is not None)
+        return learnt + (self._calibration.adjustments if self._calibration else ())
 
     def retune(self, **settings: Any) -> "Detector":
         """A copy with new values for settings that need no new fit.
@@ -80,7 +83,7 @@ class Detector:
     def __repr__(self) -> str:
         goal = self._calibration and self._calibration.request.goal
         columns = self.method.output.columns
-        adapted = ", adapted" if self._adaptation else ""
+        adapted = ", adapted" * bool(self._adaptation) + ", amends" * self._amends
         return (
             f"Detector({self.method}, layers={self.layers}, "
             f"{columns}={self._signature.classes}, calibration={goal}{adapted})"

@@ -21,6 +21,13 @@ class Verdict(NamedTuple):
 jax.export.register_namedtuple_serialization(Verdict, serialized_name="jaxuq.Verdict")
 
 
+class Learnt(NamedTuple):
+    """A classifier's probabilities after `update`. They are zeros before it."""
+
+    p_correct: jax.Array
+    logs: jax.Array  # [n, ..., outcomes]
+
+
 class Evaluation(NamedTuple):
     """Everything that one evaluation of some rows gives. See also `Standing`."""
 
@@ -32,6 +39,9 @@ class Evaluation(NamedTuple):
     predicted_class: Array
     novel: Array
     usual: Array
+    junk: Array
+    likeness: Array
+    learnt: Learnt | None = None
 
     def raw(self, detect: Detect) -> jax.Array:
         """The raw score for one question. The method's only one may stand in for it."""

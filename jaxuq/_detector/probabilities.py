@@ -2,6 +2,7 @@
 
 Log-probabilities are `[n, outcomes]`. Where an answer has several parts, such as a yes
 or no for each label, they are `[n, parts, outcomes]`, and labels are `[n, parts]`.
+What `calibrate` needs stays in NumPy if it is given that, so it compiles nothing.
 """
 
 from typing import NamedTuple
@@ -45,10 +46,32 @@ def log_probabilities(logits: Array, are_probabilities: Array) -> jax.Array:
     return jax.nn.log_softmax(jnp.where(are_probabilities[None], logs, gaps))
 
 
-@jax.jit
-def tempered(logs: Array, inverse_temperature: Array) -> jax.Array:
+def _log_sum_exp(x: Array) -> Array:
+    xp, peak = x.__array_namespace__(), x.max(-1, keepdims=True)
+    return peak[..., 0] + xp.log(xp.exp(x - peak).sum(-1))
+
+
+def log_softmax(logits: Array) -> Array:
+    """Over the last axis."""
+    gaps = logits - logits.max(-1, keepdims=True)
+    return gaps - _log_sum_exp(gaps)[..., None]
+
+
+def tempered(logs: Array, inverse_temperature: Array) -> Array:
     """Log-probabilities at another temperature."""
-    return jax.nn.log_softmax(logs * inverse_temperature[0])
+    return log_softmax(logs * inverse_temperature[0])
+
+
+def log_odds(logs: Array, answers: Array) -> Array:
+    """That every part of each of the `answers` is right, if they are independent."""
+    xp, outcomes = logs.__array_namespace__(), np.arange(logs.shape[-1], dtype="i4")
+    own = answers.astype("i4")[..., None] == outcomes.reshape(*[1] * answers.ndim, -1)
+    others = _log_sum_exp(xp.where(own, outputs.MASKED, logs))
+    odds = xp.where(own, logs, 0).sum(-1) - others
+    odds = odds.clip(-_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
+    if odds.ndim == 1:
+        return odds
+    return xp.maximum(logistic.joint_log_odds(odds), -_LARGEST_LOG_ODDS)
 
 
 def fit_temperature(
@@ -74,21 +97,15 @@ def fit_temperature(
     return np.exp([found.x]).astype(np.float32)
 
 
-@jax.jit
-def _inputs(scaling: Scaling, logs: Array, predicted: Array, score: Array) -> jax.Array:
-    logs = tempered(logs, scaling.inverse_temperature)
-    own = jax.nn.one_hot(jnp.int32(predicted), logs.shape[-1], dtype=bool)
-    others = jax.nn.logsumexp(jnp.where(own, outputs.MASKED, logs), -1)
-    odds = jnp.where(own, logs, 0).sum(-1) - others
-    odds = jnp.clip(odds, -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
-    if odds.ndim > 1:
-        odds = jnp.maximum(logistic.joint_log_odds(odds), -_LARGEST_LOG_ODDS)
+def _inputs(scaling: Scaling, logs: Array, predicted: Array, score: Array) -> Array:
+    xp = logs.__array_namespace__()
+    odds = log_odds(tempered(logs, scaling.inverse_temperature), predicted)
     # Scores are compared in units of their own range, which `interp` would not ignore.
     low, span = scaling.knots[0], scaling.knots[-1] - scaling.knots[0]
-    span = jnp.where(span > 0, span, 1)
-    inside = jnp.clip(score, low, scaling.knots[-1])
-    probit = jnp.interp((inside - low) / span, (scaling.knots - low) / span, _PROBITS)
-    return jnp.stack([odds, probit, jnp.ones_like(odds)], 1)
+    span = xp.where(span > 0, span, 1)
+    inside = xp.clip(score, low, scaling.knots[-1])
+    probit = xp.interp((inside - low) / span, (scaling.knots - low) / span, _PROBITS)
+    return xp.stack([odds, probit.astype(odds.dtype), xp.ones_like(odds)], axis=1)
 
 
 def fit(
@@ -118,9 +135,9 @@ def fit(
     return scaling._replace(coefficients=found)
 
 
-def p_correct(
-    scaling: Scaling, logs: Array, predicted: Array, score: Array
-) -> jax.Array:
+def p_correct(scaling: Scaling, logs: Array, predicted: Array, score: Array) -> Array:
     """The probability that each `predicted` answer is right."""
-    inputs = _inputs(scaling, logs, predicted, score)
-    return jax.nn.sigmoid((inputs * scaling.coefficients[None]).sum(1))
+    odds = (_inputs(scaling, logs, predicted, score) * scaling.coefficients[None]).sum(
+        1
+    )
+    return special.expit(odds) if isinstance(odds, np.ndarray) else jax.nn.sigmoid(odds)

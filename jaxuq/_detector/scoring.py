@@ -13,7 +13,7 @@ from jaxuq._core import padding
 from jaxuq._core.groups import Groups, ids
 from jaxuq._core.types import INPUT_LAYER, Activations, Array, InputError, PyTree
 from jaxuq._detector import path
-from jaxuq._detector.adjustments import unusual_inputs
+from jaxuq._detector.adjustments import amendment, unusual_inputs
 from jaxuq._detector.adjustments.standing import Standing
 from jaxuq._detector.detector import (
     Detector,
@@ -23,9 +23,10 @@ from jaxuq._detector.detector import (
     replaced,
 )
 from jaxuq._detector.evaluation import Detect, Evaluation, Verdict
+from jaxuq._detector.feedback import judging
 from jaxuq._detector.path import Rows
 from jaxuq._methods import LatentGaussian
-from jaxuq._methods.protocol import Scores, points_of, scores_of, with_raw
+from jaxuq._methods.protocol import NoSpaceError, Scores, points_of, scores_of, with_raw
 from jaxuq._numerics import gaussian
 from jaxuq._numerics.conformal import LOWEST
 
@@ -46,30 +47,46 @@ def embedded(detector: Detector, rows: Rows) -> tuple[jax.Array, jax.Array]:
     return points, valid & in_range
 
 
+def points(detector: Detector, rows: Rows) -> jax.Array:
+    """Likewise the points alone, which have no axes if the method has no space."""
+    try:
+        return embedded(detector, rows)[0]
+    except NoSpaceError:
+        return jnp.zeros((rows.logits.shape[0], 0), jnp.float32)
+
+
 def _adjusted(
     detector: Detector, rows: Rows, scores: Scores, predicted_class: Array
 ) -> Standing:
     """The method's `scores` after each of the detector's adjustments."""
     none = jnp.zeros(scores.raw.shape, bool)
-    standing = Standing(scores, scores.raw, predicted_class, none, none, none)
+    flags = none, none, none, jnp.zeros_like(scores.raw)
+    standing = Standing(scores, scores.raw, predicted_class, *flags)
     for adjustment in detector._adjustments:
         standing = adjustment.adjusted(standing, lambda: embedded(detector, rows)[0])
     if standing.scores.raw is scores.raw:
         return standing
     before = standing.scores._replace(raw=scores.raw)
     mended = with_raw(detector.method, before, standing.scores.raw)
+    if detector._others is not None and len(detector._adjustments) == 1:
+        # Until a row is marked, a method's own `score` stands.
+        pick = functools.partial(jnp.where, detector._others.is_active)
+        mended = jax.tree.map(pick, mended, before)
     return standing._replace(scores=mended)
 
 
-def judge(detector: Detector, rows: Rows) -> Evaluation:
-    """The one pure function behind every question, each of which takes a part of it."""
+def as_calibrated(detector: Detector, rows: Rows) -> Evaluation:
+    """The evaluation without what `update` has learnt of the answers."""
     method, calibration = detector.method, detector._calibration
     logits, valid = _canonical(detector, rows)
+    finite = Activations(rows.layers, jnp.where(valid[:, None], logits, 0))
+    state = replaced(detector._state, calibration.learned if calibration else None)
+    found = scores_of(method, state, finite)
+    if detector._amends:
+        found, own = amendment.amended(method, found, finite.logits)
+        logits = jnp.where(valid[:, None], own, logits)
     prediction = jnp.asarray(method.output.predict(logits))
     predicted_class = method.output.classify(jnp.asarray(logits))
-    logits = jnp.where(valid[:, None], logits, 0)
-    state = replaced(detector._state, calibration.learned if calibration else None)
-    found = scores_of(method, state, Activations(rows.layers, logits))
     if detector._inputs is not None and rows.inputs is not None:
         found = unusual_inputs.judged(method, found, detector._inputs, rows.inputs)
     standing = _adjusted(detector, rows, found, predicted_class)
@@ -98,8 +115,17 @@ def judge(detector: Detector, rows: Rows) -> Evaluation:
         p_value = calibration.thresholds.scores.p_value(scores.raw, cell)
         p_value = jnp.where(valid, p_value, 0)
     verdict = Verdict(prediction, scores.score, accepted & valid)
-    flags = standing.novel, standing.usual
+    flags = standing.novel, standing.usual, standing.junk, standing.likeness
     return Evaluation(verdict, scores, valid, p_value, own_raw, predicted_class, *flags)
+
+
+def judge(detector: Detector, rows: Rows) -> Evaluation:
+    """The one pure function behind every question, each of which takes a part of it."""
+    found = as_calibrated(detector, rows)
+    if detector._calibration is None or detector._calibration.feedback is None:
+        return found
+    where = points(detector, rows)
+    return judging.followed(detector, found, rows.logits, where, rows.groups)
 
 
 def readings(

@@ -28,6 +28,7 @@ def fit_and_calibrate(
     quantiles: Quantiles = None,
     max_error: float | None = None,
     confidence: float | None = None,
+    amend: bool = False,
 ) -> Detector:
     """Calls `fit` on a random half of the inputs, and `calibrate` on the others.
 
@@ -45,6 +46,7 @@ def fit_and_calibrate(
         "quantiles": quantiles,
         "max_error": max_error,
         "confidence": confidence,
+        "amend": amend,
     }
     requested(keep, **arguments)  # A fault is named before the fit.
     method = method or method_for(activations, labels)  # A half may be one-hot.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -23,6 +24,7 @@ from jaxuq._io import method_json, trees
 from jaxuq._io.files import atomic, expanded
 from jaxuq._io.room import room_for
 from jaxuq._migrations import calibration4, heads, monitors, records, version1
+from jaxuq._review.reviewing import Review
 
 FORMAT_VERSION = 5
 _OWN_KEYS = "format", "format_version", "detector", "sha256"
@@ -69,8 +71,38 @@ def _mirrored(metadata: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if key not in _OWN_KEYS}
 
 
+def _described(
+    detector: Detector | Monitor, tensors: dict[str, np.ndarray]
+) -> dict[str, Any]:
+    """The JSON of a file. Its arrays are put into `tensors`."""
+    monitor = None
+    if isinstance(detector, Monitor):
+        monitor, detector = (detector._bets, detector._progress), detector.detector
+    check_detector(detector)
+    calibration = detector._calibration
+    fields = dict(vars(calibration)) if calibration else {}
+    request = fields.pop("request", None)
+    _rename_learned(fields, trees.saved_fields(detector._state))
+    structure = {
+        "state": trees.flatten(detector._state, "state", tensors),
+        "calibration": trees.flatten(fields, "calibration", tensors),
+        "training": trees.flatten(detector._training, "training", tensors),
+        "adaptation": trees.flatten(detector._adaptation, "adaptation", tensors),
+        "others": trees.flatten(detector._others, "others", tensors),
+        "inputs": trees.flatten(detector._inputs, "inputs", tensors),
+        "monitor": trees.flatten(monitor, "monitor", tensors),
+    }
+    return {
+        **method_json.described(detector.method),
+        "layers": detector.layers,
+        "classes": detector._signature.classes,
+        "calibration": request and request._asdict(),
+        "structure": structure,
+    }
+
+
 def save(
-    detector: Detector | Monitor,
+    detector: Detector | Monitor | Review,
     path: str | os.PathLike[str],
     *,
     metadata: Mapping[str, str] | None = None,
@@ -80,7 +112,7 @@ def save(
     A `Monitor` is written with its detector, and goes on where it was when loaded.
 
     Args:
-      detector: A detector or a monitor.
+      detector: A detector, a monitor or a review.
       path: The file to write, in the safetensors format.
       metadata: Your own text under any keys, such as a checkpoint's name, which
         `load_metadata` reads back. It belongs to the file, not to the detector. The
@@ -88,33 +120,13 @@ def save(
         `format`, `format_version`, `detector` and `sha256`.
     """
     metadata = {} if metadata is None else _checked_metadata(metadata)
-    monitor = None
-    if isinstance(detector, Monitor):
-        monitor, detector = (detector._bets, detector._progress), detector.detector
-    check_detector(detector)
-    calibration = detector._calibration
-    fields = dict(vars(calibration)) if calibration else {}
-    request = fields.pop("request", None)
-    _rename_learned(fields, trees.saved_fields(detector._state))
     tensors: dict[str, np.ndarray] = {}
-    structure = {
-        "state": trees.flatten(detector._state, "state", tensors),
-        "calibration": trees.flatten(fields, "calibration", tensors),
-        "training": trees.flatten(detector._training, "training", tensors),
-        "adaptation": trees.flatten(detector._adaptation, "adaptation", tensors),
-        "inputs": trees.flatten(detector._inputs, "inputs", tensors),
-        "monitor": trees.flatten(monitor, "monitor", tensors),
-    }
-    description = json.dumps(
-        {
-            **method_json.described(detector.method),
-            "layers": detector.layers,
-            "classes": detector._signature.classes,
-            "calibration": request and request._asdict(),
-            "structure": structure,
-            "metadata": metadata,
-        }
-    )
+    if isinstance(detector, Review):
+        structure = {"review": trees.flatten(detector._contents, "review", tensors)}
+        described: dict[str, Any] = {"structure": structure}
+    else:
+        described = _described(detector, tensors)
+    description = json.dumps(described | {"metadata": metadata})
     header = _mirrored(metadata) | {
         "format": "jaxuq",
         "format_version": str(FORMAT_VERSION),
@@ -126,7 +138,7 @@ def save(
 
 
 def load(path: str | os.PathLike[str]) -> Detector | Any:
-    """Reads a detector or monitor that `save` wrote. It needs no model and no data.
+    """Reads a detector, monitor or review that `save` wrote. It needs no model.
 
     Raises:
       ValueError: If the file is cut off, damaged, foreign or from a newer jaxuq, or
@@ -140,6 +152,8 @@ def load(path: str | os.PathLike[str]) -> Detector | Any:
         structure = described.pop("structure")
         upgrade = functools.partial(records.upgraded, stored.version)
         read = functools.partial(_part, structure, tensors, upgrade)
+        if "review" in structure:
+            return Review(jax.tree.map(np.asarray, read("review", Review.__module__)))
         detector = heads.upgraded(_detector(read, stored.version, **described))
         monitor = read("monitor", Monitor.__module__)
         return detector if monitor is None else monitors.upgraded(detector, *monitor)
@@ -239,7 +253,14 @@ def _detector(
     chosen = method_json.restored(method, settings)
     state, fields, *kept = (
         read(name, type(chosen).__module__)
-        for name in ("state", "calibration", "training", "adaptation", "inputs")
+        for name in (
+            "state",
+            "calibration",
+            "training",
+            "adaptation",
+            "inputs",
+            "others",
+        )
     )
     signature = Signature(
         tuple(sorted(layers.items())), classes, chosen.output.any_rank
@@ -252,4 +273,6 @@ def _detector(
     else:
         request = Request(**calibration)._replace(given=tuple(calibration["given"]))
         calibrated = Calibration(request, **fields)
-    return Detector(chosen, signature, state, calibrated, *kept)
+    return Detector(
+        chosen, signature, state, calibrated, *kept, _amends=calibrated.request.amend
+    )

@@ -126,7 +126,9 @@ def _indices(
         are_targets = (values % 1).any() or (columns == 1 and len({*values}) > 3)
         for_classes = (
             "If it marks a missing label, make it -100. If it marks a new class, which "
-            "the model cannot predict, drop the row. If labels start at 1, subtract 1."
+            "the model cannot predict, drop a training row, and give any other the "
+            f"label jaxuq.OTHER, which is {checks.OTHER}. If labels start at 1, "
+            "subtract 1."
         )
         where = checks.row_name(first_row, row).capitalize()
         raise InputError(

@@ -28,6 +28,7 @@ class Marked(Output):
     columns = "logits"
     refused: ClassVar[Mapping[Request, str]] = {
         "interval": NO_INTERVALS,
+        "amend": "Marks do not say what the right answer was. Leave `amend` out.",
         "Combined": NOT_COMBINED,
     }
     marks_errors = True

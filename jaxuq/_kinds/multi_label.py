@@ -60,6 +60,7 @@ class MultiLabel(Output):
     columns = "labels"
     link = "sigmoid"
     gaps = True
+    has_parts = True
     refused: ClassVar[Mapping[Request, str]] = {
         "interval": NO_INTERVALS,
         "per_class": (
@@ -167,6 +168,9 @@ class MultiLabel(Output):
         if stated is None:
             return no_and_yes(logits)
         return jax.nn.log_sigmoid(stated - stated[..., ::-1])
+
+    def as_logits(self, logs: Array) -> Array:
+        return logs[..., 1] - logs[..., 0]
 
     def base_rates(self, labels: np.ndarray) -> np.ndarray:
         counts = np.stack([(labels == x).sum(0) + 0.5 for x in (0, 1)], 1)

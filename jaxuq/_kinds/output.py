@@ -19,6 +19,7 @@ Request = Literal[
     "estimate_accuracy",
     "per_class",
     "max_error",
+    "amend",
     "Combined",
 ]
 Table = dict[str, np.ndarray]  # Columns, by their names
@@ -48,6 +49,7 @@ class Output(abc.ABC):
       masks: Whether -∞ rules a column out. Otherwise it is a fault.
       shifts: Whether a constant may be added to a row's outputs, to no effect.
       marks_errors: Whether a fit on its labels learns errors, and nothing of novelty.
+      has_parts: Whether each column is a part of the answer, with outcomes of its own.
     """
 
     columns: ClassVar[str]
@@ -59,6 +61,7 @@ class Output(abc.ABC):
     masks: ClassVar[bool] = True
     shifts: ClassVar[bool] = False
     marks_errors: ClassVar[bool] = False
+    has_parts: ClassVar[bool] = False
 
     def require(self, request: Request) -> None:
         """Raises if the request is `refused`."""
@@ -149,6 +152,10 @@ class Output(abc.ABC):
         With None, they are the softmax of the `canonical` logits.
         """
         return None if stated is None else jax.nn.log_softmax(stated)
+
+    def as_logits(self, logs: Array) -> Array:
+        """`canonical` logits that predict the likeliest of the `outcomes`."""
+        return logs
 
     def base_rates(self, labels: np.ndarray) -> np.ndarray | None:
         """The probabilities of the `outcomes` for junk, unless they are all equal."""

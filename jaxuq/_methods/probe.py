@@ -1,6 +1,7 @@
 """A linear probe that learns from hidden layers whether an answer is right."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from jaxuq._methods.shared import lengths, settings
 from jaxuq._numerics import logistic, matrices, pca, weighted
 
 _LOGITS = "logits"
-_AXES = 256
+_AXES, _SPACE_AXES = 256, 64
 _FEWEST = 5  # Of right answers, and of wrong ones.
 _WIDEST_GAP = 30.0  # Between logits. A masked class would otherwise be an outlier.
 _LOGIT_SCALE = 10.0  # Its square divides the penalty on what the logits say.
@@ -63,6 +64,7 @@ class Readers(NamedTuple):
     used: dict[str, Reader]
     unused: dict[str, Array]  # [1], each layer's validation loss when read alone
     extents: dict[str, Extent] | None = None  # Of every layer
+    axes: dict[str, Array] | None = None  # [width, dimensions], of the used layers
 
 
 class _Inputs(NamedTuple):
@@ -248,10 +250,13 @@ class Probe(Method):
             found = x.min(0), x.max(0), mean, to_axes @ best.slopes, share
             return Reader(*(np.asarray(x, np.float32) for x in found))
 
+        space = _joined([layers[name] for name in maps if name in layers], _SPACE_AXES)
+        length = np.sqrt(np.square(space.rows).sum(1).mean()) or 1
         return Readers(
             {name: reader(sources[name], x) for name, x in maps.items()},
             {k: np.full(1, alone[k][0].loss, "f4") for k in ranked if k not in maps},
             {k: _extent(sources[k], weights) for k in ranked},
+            {k: np.asarray(x / length, np.float32) for k, x in space.maps.items()},
         )
 
     def evaluate(self, state: Readers, activations: Activations) -> Scores:
@@ -265,6 +270,17 @@ class Probe(Method):
             return summed(parts)
         supports = [x.support(sources[k]) for k, x in state.extents.items()]
         return summed(parts)._replace(support=jnp.stack(supports).min(0))
+
+    def embed(self, state: Readers, activations: Activations) -> Array:
+        if state.axes is None:
+            return super().embed(state, activations)
+
+        def part(name: str, axes: Array) -> jax.Array:
+            low, high, mean, *_ = state.used[name]
+            x = jnp.clip(activations.layers[name], low[None], high[None])
+            return matrices.dot(x - mean[None], axes)
+
+        return functools.reduce(jnp.add, map(part, state.axes, state.axes.values()))
 
     def unused_layers(self, state: Readers) -> list[str]:
         return list(state.unused)

@@ -21,6 +21,10 @@ from jaxuq._kinds.forms import LogitsNeed
 _FARTHEST = 6e4  # Of a coordinate, so that float16 holds it and float32 its square.
 
 
+class NoSpaceError(InputError):
+    """The method cannot `embed` rows."""
+
+
 class Scores(NamedTuple):
     """What `Method.evaluate` may return. Arrays are `[n]`, higher for more trust.
 
@@ -137,10 +141,11 @@ class Method(abc.ABC):
     def embed(self, state: PyTree, activations: Activations) -> Array:
         """The rows as points of a space where like inputs lie near, `[n, dimensions]`.
 
-        It runs under `jit`. `discover`, `adapt` and `nearest` need it. The training
-        rows should lie around the origin, with a mean squared length of about 1.
+        It runs under `jit`. `discover`, `adapt` and `nearest` need it, and without it
+        `update` learns nothing of where the model errs. The training rows
+        should lie around the origin, with a mean squared length of about 1.
         """
-        raise InputError(
+        raise NoSpaceError(
             f"{type(self).__name__} has no space in which to compare rows. Fit with no "
             "`method`, or for a regressor with method=jaxuq.LatentRegression()."
         )

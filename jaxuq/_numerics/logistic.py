@@ -35,7 +35,7 @@ def joint_log_odds(log_odds: Array) -> Array:
 
 
 def _loss(odds: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
-    return float(weights @ np.logaddexp(0, np.where(y, -odds, odds)))
+    return float(weights @ (np.logaddexp(0, odds) - y * odds))
 
 
 def _curvature(odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -43,7 +43,9 @@ def _curvature(odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return weights * p * (1 - p)
 
 
-def _binary_loss(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> newton.Loss:
+def binary_loss(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> newton.Loss:
+    """Of `binary`. A `y` between 0 and 1 is the probability of a 1."""
+
     def loss(coefficients: np.ndarray) -> tuple[float, Derivatives]:
         odds = x @ coefficients
 
@@ -67,21 +69,12 @@ def binary(
       weights: How many rows each counts as, `[n]`.
       prior: What the coefficients lean towards.
     """
-    loss = _binary_loss(np.asarray(x, np.float64), y, weights)
+    loss = binary_loss(np.asarray(x, np.float64), y, weights)
     return newton.minimize(loss, prior).coefficients.astype(np.float32)
 
 
-def multinomial(
-    x: Array, labels: np.ndarray, weights: np.ndarray, prior: Prior
-) -> np.ndarray:
-    """The most probable coefficients, where a row's logits are `coefficients @ row`.
-
-    Args:
-      x: `[n, coefficients, classes]`.
-      labels: The true classes, `[n]`.
-      weights: How many rows each counts as, `[n]`.
-      prior: What the coefficients lean towards.
-    """
+def multinomial_loss(x: Array, labels: np.ndarray, weights: np.ndarray) -> newton.Loss:
+    """Of `multinomial`."""
     leads = np.array(x.swapaxes(0, 1), np.float32, order="C")
     leads -= leads[:, np.arange(len(labels)), labels, None]
 
@@ -103,6 +96,21 @@ def multinomial(
 
         return weights @ (peaks + np.log(totals))[:, 0].astype(np.float64), derivatives
 
+    return loss
+
+
+def multinomial(
+    x: Array, labels: np.ndarray, weights: np.ndarray, prior: Prior
+) -> np.ndarray:
+    """The most probable coefficients, where a row's logits are `coefficients @ row`.
+
+    Args:
+      x: `[n, coefficients, classes]`.
+      labels: The true classes, `[n]`.
+      weights: How many rows each counts as, `[n]`.
+      prior: What the coefficients lean towards.
+    """
+    loss = multinomial_loss(x, labels, weights)
     return newton.minimize(loss, prior).coefficients.astype(np.float32)
 
 
@@ -123,7 +131,7 @@ def fit(
     ridge = np.append(np.full(x.shape[1] - 1, penalty), 1e-9)  # The intercept is free.
     prior = Prior(np.zeros(len(ridge)), ridge)
     guess = np.append(start.slopes, start.intercept) if start else None
-    found = newton.minimize(_binary_loss(x, y, weights), prior, guess, weights.sum())
+    found = newton.minimize(binary_loss(x, y, weights), prior, guess, weights.sum())
 
     w = found.coefficients
     odds, curvature = x @ w, _curvature(x @ found.previous, weights)

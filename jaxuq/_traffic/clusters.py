@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxuq._core.checks import check_share
 from jaxuq._core.types import Activations, InputError, PyTree
-from jaxuq._detector.adjustments.clusters import Adaptation, Membership
+from jaxuq._detector.adjustments.clusters import Adaptation
+from jaxuq._detector.adjustments.membership import Membership
 from jaxuq._detector.calibration.request import DEFAULT_KEEP
 from jaxuq._detector.detector import Detector
 from jaxuq._traffic import membership, scan

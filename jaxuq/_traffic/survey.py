@@ -178,8 +178,13 @@ def surveyed(
     """Reads the traffic once, so it may be a generator or a loader that shuffles."""
     check_detector(detector)
     check_on_host("discover", detector)
+    if not detector.method.scores_novelty:
+        raise InputError(
+            f"{type(detector.method).__name__} has no novelty score, by which to find "
+            "clusters. Fit with no `method`, or mark some rows for jaxuq.adapt."
+        )
     # Its calibration saw all held-out rows, which would make them look familiar.
-    detector = dataclasses.replace(detector, _calibration=None)
+    detector = dataclasses.replace(detector, _calibration=None, _others=None)
     reference, spent = _held_out(detector, held_out)
     size = reference.itemsize
     with tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY) as file:

@@ -11,7 +11,7 @@ from support import DATA
 import jaxuq
 from jaxuq import Activations, InputError
 from jaxuq._numerics import nystrom
-from jaxuq._traffic import membership, scan
+from jaxuq._traffic import scan
 
 HELD_OUT = familiar(2000, 1)[0]
 
@@ -154,7 +154,7 @@ def test_leave_one_out_values_are_those_of_exact_kernel_ridge_regression():
     random = np.random.default_rng(0)
     points = random.normal(size=(60, 5)).astype(np.float32)
     members = points[:, 0] > 1
-    found = membership.basis(points, points)
+    found = nystrom.basis(points, 0.2, 1e-5 * len(points))
     _, left_out = nystrom.smoother(found, points, 3)(members)
     kernel = np.exp(-found.sharpness * spatial.distance.cdist(points, points) ** 2)
     np.testing.assert_allclose(

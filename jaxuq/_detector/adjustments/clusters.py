@@ -4,21 +4,8 @@ from typing import NamedTuple
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._detector.adjustments.membership import Membership
 from jaxuq._detector.adjustments.standing import Embed, Standing
-from jaxuq._numerics import nystrom
-
-
-@saved_as("adaptation.Membership")
-class Membership(NamedTuple):
-    """A kernel regression in the method's space: near 1 in a cluster, and 0 outside."""
-
-    centres: Array  # [centres, dimensions]
-    sharpness: Array  # [1]
-    weights: Array  # [centres]
-
-    def of(self, points: Array) -> Array:
-        kernel = nystrom.kernel(points, self.centres.T, self.sharpness[0])
-        return (kernel * self.weights[None]).sum(1)
 
 
 @saved_as("adaptation.Adaptation")

@@ -19,6 +19,7 @@ class Standing(NamedTuple):
       junk: Whether a row is junk.
       novel: Whether it is `NOVEL` if it is rejected, however familiar it seems.
       usual: Whether it is usual for its class, and so not `NOVEL` for being unfamiliar.
+      likeness: To the rows that were marked `OTHER`. From 1 on, it counts as one.
     """
 
     scores: Scores
@@ -27,6 +28,7 @@ class Standing(NamedTuple):
     junk: Array
     novel: Array
     usual: Array
+    likeness: Array
 
     @property
     def novelty(self) -> Array:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from jaxuq._detector.adjustments import junk, rare_classes
-from jaxuq._detector.adjustments.standing import Adjustment
+from jaxuq._detector.adjustments.standing import Adjustment, Standing
 from jaxuq._detector.calibration.quantiles import Rule
 from jaxuq._detector.evaluation import Evaluation
+from jaxuq._numerics.conformal import LOWEST
 
 
 def fit(
@@ -33,3 +34,12 @@ def fit(
         lift, raw = rare_classes.fit(raw, novelty, predicted, rule)
         adjustments.append(lift)
     return tuple(adjustments), raw
+
+
+def applied(adjustments: tuple[Adjustment, ...], found: Evaluation) -> np.ndarray:
+    """The raw scores of other rows after these, which need no points."""
+    flags = found.junk, found.novel, found.usual, found.likeness
+    rows = Standing(found.scores, found.own_raw, found.predicted_class, *flags)
+    for adjustment in adjustments:
+        rows = adjustment.adjusted(rows, lambda: np.zeros(0))
+    return np.where(found.valid, rows.scores.raw, LOWEST).astype(np.float32)

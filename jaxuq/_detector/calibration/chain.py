@@ -1,6 +1,7 @@
 """`calibrate`, as a chain of steps that each leave one small record."""
 
 import dataclasses
+import zlib
 from typing import Any
 
 import jax
@@ -12,12 +13,13 @@ from jaxuq._core.groups import Groups
 from jaxuq._core.own_spread import Quantiles
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
-from jaxuq._detector import path
-from jaxuq._detector.assessment import class_scores
+from jaxuq._detector import beliefs, path, scoring
+from jaxuq._detector.adjustments.others import Others
 from jaxuq._detector.calibration import (
     adjust,
     check,
     labels,
+    marks,
     profile,
     split,
     targets,
@@ -25,12 +27,13 @@ from jaxuq._detector.calibration import (
 )
 from jaxuq._detector.calibration import quantiles as cell_quantiles
 from jaxuq._detector.calibration.held_out import HeldOut
-from jaxuq._detector.calibration.quantiles import Rule, UnmetGoalError
+from jaxuq._detector.calibration.quantiles import OtherRows, Rule, UnmetGoalError
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.calibration.request import DEFAULT_KEEP, Request, requested
 from jaxuq._detector.calibration.split import Roles
 from jaxuq._detector.detector import Detector, check_detector, replaced
 from jaxuq._detector.evaluation import Evaluation
+from jaxuq._detector.feedback import following
 from jaxuq._detector.intervals.scale import estimates
 from jaxuq._detector.path import Rows
 from jaxuq._detector.scoring import judge
@@ -49,6 +52,7 @@ def calibrate(
     quantiles: Quantiles = None,
     max_error: float | None = None,
     confidence: float | None = None,
+    amend: bool = False,
 ) -> Detector:
     """Returns the detector with a threshold for `accept`, and with p-values.
 
@@ -75,8 +79,9 @@ def calibrate(
     targets weigh the estimates of its error, and the others set the intervals.
 
     Args:
-      detector: From `fit` or `adapt`. An earlier calibration is replaced. What `adapt`
-        learnt stays, and the held-out rows that helped it are left out.
+      detector: From `fit` or `adapt`. An earlier calibration is replaced. So is what
+        `update` learnt, with a warning. The clusters and the rows marked `OTHER` stay,
+        and the half of the held-out rows that helps to learn those is left out.
       held_out: Familiar rows, set aside from training.
       keep: The share of familiar rows to accept. 0.95 unless `max_error` is given.
       per_class: Set a threshold, and give the guarantee, for each predicted class.
@@ -85,7 +90,8 @@ def calibrate(
       labels: The true classes of `held_out`. For a regressor, its targets, for
         `interval`. For a `Probe`, whether each answer is right. A row whose label is
         -100, or whose targets are NaN, still counts for `keep`. The rows that have a
-        label must be a random sample.
+        label must be a random sample. `OTHER` marks a row of no known class: its answer
+        is wrong, it does not count for `keep`, and rows like it are stopped.
       scale: A regressor's own standard deviation for each prediction, as from a
         variance head or an ensemble. It gets the weight that the targets show it to
         deserve. `interval` then needs `scale` too.
@@ -93,6 +99,8 @@ def calibrate(
         arrays in the shape of the predictions, or one with a further last axis.
       max_error: The error rate to allow among accepted predictions.
       confidence: How sure the bound `max_error` must be. 0.95 by default.
+      amend: Let the guard give its own answer in the place of the model's, as its
+        `prediction`. The goal and `p_correct` then concern that answer.
 
     Raises:
       ValueError: If there are too few rows; the message says how many are needed. Or
@@ -107,27 +115,47 @@ def calibrate(
         "quantiles": quantiles,
     }
     request = requested(
-        keep, per_class=per_class, max_error=max_error, confidence=confidence, **arrays
+        keep,
+        per_class=per_class,
+        max_error=max_error,
+        confidence=confidence,
+        amend=amend,
+        **arrays,
     )
     check.check_request(detector, request)
-    detector = dataclasses.replace(detector, _calibration=None)
+    if detector._calibration is not None and detector._calibration.is_updated:
+        checks.warn(
+            "A new calibration replaces what this detector has learnt from `update`. "
+            "To keep that and change the goal, use jaxuq.adapt."
+        )
+    detector = dataclasses.replace(detector, _calibration=None, _amends=request.amend)
     rows, checked = check.checked(detector, held_out, request, **arrays)
-    calibration = jax.tree.map(jnp.asarray, _chain(detector, rows, checked, request))
-    return dataclasses.replace(detector, _calibration=calibration)
+    found = _chain(detector, rows, checked, request)
+    calibration, others = jax.tree.map(jnp.asarray, found)
+    return dataclasses.replace(detector, _calibration=calibration, _others=others)
 
 
 def _chain(
     detector: Detector, rows: Rows, held_out: HeldOut, request: Request
-) -> Calibration:
-    method, adaptation = detector.method, detector._adaptation
+) -> tuple[Calibration, Others | None]:
+    method, adaptation, others = detector.method, detector._adaptation, detector._others
+    others = others if others is not None and to_host(others.marked).any() else None
+    detector = dataclasses.replace(detector, _others=None)
 
     # Check. The rest of it needs no scores, and has been done.
-    found, logs = _judged(detector, rows, held_out)
+    is_placed = "labels" in request.given or others is not None
+    found, logs, points = _judged(detector, rows, held_out, is_placed)
     check.check_selection(held_out, found, request)
+
+    # Learn the rows that are marked `OTHER`, or make room for them
+    if held_out.labels is not None or others is not None:
+        others = marks.fit(others, points, found, held_out, request)
+    if has_marks := others is not None and bool(others.is_active):
+        detector = dataclasses.replace(detector, _others=others)
 
     # Split
     spent = None if adaptation is None else to_host(adaptation.spent)
-    roles = split.roles(held_out, request, method, detector._state, spent)
+    roles = split.roles(held_out, request, method, detector._state, spent, has_marks)
     used = ~roles.searching
 
     # Tune. If that changes the scores, the tuning rows can set no threshold.
@@ -135,36 +163,50 @@ def _chain(
     if learned := tune.learned(detector, rows, held_out, tuning):
         state = replaced(detector._state, learned)
         detector = dataclasses.replace(detector, _state=state)
-        found, logs = _judged(detector, rows, held_out)
         used = roles.calibrating[:, 0]
+    if learned or has_marks:
+        found, logs, _ = _judged(detector, rows, held_out, is_placed)
+    is_other, used = used & held_out.other, used & ~held_out.other
     chosen = _take(found, used)
     rule = _rule(detector, held_out, chosen, used, request)
 
     # Adjust the scores
     protected = detector._classes if method.protects_classes else 0
     adjustments, scores = adjust.fit(chosen, rule, protected)
+    cell = held_out.cells.of(np.asarray(found.predicted_class))[is_other]
+    wrong = OtherRows(adjust.applied(adjustments, _take(found, is_other)), cell)
+    rule = rule._replace(others=wrong)
 
     # Take a quantile in each cell
     try:
         thresholds = cell_quantiles.fit(scores, np.asarray(chosen.raw("novelty")), rule)
     except UnmetGoalError as error:
-        halved = "Half of the held-out rows found the clusters. Of the rest: "
-        cause = halved if roles.searching.any() else ""
-        raise InputError(f"{cause}{error}") from None
+        what = "learnt OTHER" if has_marks else "found the clusters"
+        halved = f"Half of the held-out rows {what}. Of the rest: "
+        raise InputError(f"{halved * bool(roles.searching.any())}{error}") from None
 
     # Fit what labels add
     fewest = conformal.fewest_rows(min(request.keep, DEFAULT_KEEP))
     check.check_label_counts(held_out.known[used], rule, fewest)
     labelled = _labelled(detector, rows, held_out, roles, found, logs, fewest)
 
-    # Sum the rows up, without the penalty for clusters
-    if adaptation is not None:
-        plain = dataclasses.replace(detector, _adaptation=None)
-        unadapted = _take(_judged(plain, rows, held_out)[0], used)
+    # Make room for the labels that come back
+    feedback = None
+    if isinstance(labelled, labels.ClassCalibration):
+        assert held_out.labels is not None
+        adjusted = chosen._replace(scores=chosen.scores._replace(raw=scores))
+        known = logs[used], held_out.labels[used], rule, thresholds
+        room = points.shape[1], _stamp(detector, held_out, request)
+        feedback = following.started(method.output, labelled, adjusted, *known, *room)
+
+    # Sum the rows up, without the penalties for clusters and for `OTHER`
+    if adaptation is not None or has_marks:
+        plain = dataclasses.replace(detector, _adaptation=None, _others=None)
+        unadapted = _take(_judged(plain, rows, held_out, is_placed)[0], used)
         scores, chosen = scores - chosen.scores.raw + unadapted.scores.raw, unadapted
     summary = profile.fit(method.output, chosen, scores, rule, detector._classes)
 
-    return Calibration(
+    calibration = Calibration(
         request,
         held_out.cells.known,
         split.sizes(held_out, used, rule.cell),
@@ -173,24 +215,38 @@ def _chain(
         thresholds,
         labelled,
         summary,
+        feedback,
     )
+    return calibration, others
 
 
-def _with_logs(
-    detector: Detector, rows: Rows, are_probabilities: bool
-) -> tuple[Evaluation, jax.Array]:
-    found = judge(detector, rows)
-    return found, class_scores(detector, found, rows, np.array([are_probabilities]))
+def _stamp(detector: Detector, held_out: HeldOut, request: Request) -> np.ndarray:
+    """A checksum of what a review's points and cells depend on."""
+    known = held_out.cells.known
+    found = zlib.crc32(
+        repr((detector.method, request.per_class, request.amend)).encode()
+    )
+    for x in jax.tree.leaves((detector._training, known and known.ids)):
+        found = zlib.crc32(to_host(x).tobytes(), found)
+    return np.array([found], np.uint32)
+
+
+def _asked(
+    detector: Detector, rows: Rows, are_probabilities: bool | None, is_placed: bool
+) -> tuple[Evaluation, jax.Array | None, jax.Array | None]:
+    found, logs = judge(detector, rows), None
+    if are_probabilities is not None:
+        output, form = detector.method.output, np.array([are_probabilities])
+        logs = beliefs.class_scores(output, found, rows.logits, form)
+    return found, logs, scoring.points(detector, rows) if is_placed else None
 
 
 def _judged(
-    detector: Detector, rows: Rows, held_out: HeldOut
-) -> tuple[Evaluation, Any]:
-    """The evaluation on the host and, given labels, the outcomes' log-probabilities."""
-    if held_out.labels is None:
-        return jax.tree.map(to_host, path.answer(judge, detector, rows)), None
-    found = path.answer(_with_logs, detector, rows, held_out.are_probabilities)
-    return jax.tree.map(to_host, found)
+    detector: Detector, rows: Rows, held_out: HeldOut, is_placed: bool
+) -> tuple[Evaluation, Any, Any]:
+    """On the host: the evaluation, any labels' log-probabilities, and any points."""
+    form = None if held_out.labels is None else held_out.are_probabilities
+    return jax.tree.map(to_host, path.answer(_asked, detector, rows, form, is_placed))
 
 
 def _take(found: Evaluation, rows: np.ndarray) -> Evaluation:

@@ -32,6 +32,8 @@ def check_request(detector: Detector, request: Request) -> None:
         output.require("per_class")
     if request.max_error is not None:
         output.require("max_error")
+    if request.amend:
+        output.require("amend")
     for name in sorted({*own_spread.NAMES} & {*request.given}):
         output.require("interval")
         if "labels" not in request.given:
@@ -70,11 +72,11 @@ def _real(rows: Rows, shape: tuple[int, ...], labelled: Real, output: Output) ->
     A missing label also marks padding, in a sequence or in a row that is not finite.
     """
     every = real_positions(shape, rows.logits.shape[1], rows.mask, None, output)
-    if len(shape) > 1 or len(every.flat) == len(labelled.flat):
-        return labelled
-    columns, *_ = path.answer(_inspect, None, _take(rows, every.flat), output)
-    finite = np.isfinite(np.hstack([*map(to_host, jax.tree.leaves(columns))])).all(1)
-    counted = finite | np.isin(every.flat, labelled.flat)
+    counted = np.isin(every.flat, np.r_[labelled.flat, labelled.others])
+    if len(shape) == 1 and not counted.all():
+        columns, *_ = path.answer(_inspect, None, _take(rows, every.flat), output)
+        values = np.hstack([*map(to_host, jax.tree.leaves(columns))])
+        counted |= np.isfinite(values).all(1)
     return Real(every.flat[counted], every.numbering[counted], None, None)
 
 
@@ -155,7 +157,7 @@ def _with_labels(
     if (errors := output.errors(logits, given)) is not None:
         errors = spread(errors, np.nan)
         return held_out._replace(known=~np.isnan(errors), errors=errors)
-    known = spread(_whole(labels, request), False)[:, None]
+    known = (spread(_whole(labels, request), False) | held_out.other)[:, None]
     return held_out._replace(known=known, labels=spread(labels, 0))
 
 
@@ -174,7 +176,9 @@ def checked(
         detector, activations, groups, scale, quantiles, lone_row=False
     )
     checks.check_target_axes(labels, activations.logits, len(shape))
-    labelled = real_positions(shape, rows.logits.shape[1], rows.mask, labels, output)
+    labelled = real_positions(
+        shape, rows.logits.shape[1], rows.mask, labels, output, others=True
+    )
     real = _real(rows, shape, labelled, output)
     rows, places = _take(rows, real.flat), real.flat.searchsorted(labelled.flat)
     _, inputs = np.unique(real.numbering[:, 0], return_inverse=True)
@@ -190,9 +194,8 @@ def checked(
     identity.check_weights(detector, activations)
     identity.check_described(detector, rows)
     cells = _cells(detector, rows, groups, request.per_class)
-    held_out = HeldOut(
-        cells, inputs, keys, are_probabilities, np.zeros((len(keys), 1), bool)
-    )
+    unknown, other = np.zeros((len(keys), 1), bool), np.isin(real.flat, labelled.others)
+    held_out = HeldOut(cells, inputs, keys, are_probabilities, unknown, other)
     if labels is None:
         return rows, held_out
     logits = to_host(rows.logits)[places]
@@ -201,11 +204,12 @@ def checked(
 
 def check_selection(held_out: HeldOut, found: Evaluation, request: Request) -> None:
     """Catches labels that follow the score, as those of rejected rows do."""
-    labelled, cell = (
-        held_out.labelled,
+    familiar, cell = (
+        ~held_out.other,
         held_out.cells.of(np.asarray(found.predicted_class)),
     )
-    if not (side := selection.bias(np.asarray(found.scores.raw), labelled, cell)):
+    labelled, raw = held_out.labelled[familiar], np.asarray(found.scores.raw)[familiar]
+    if not (side := selection.bias(raw, labelled, cell[familiar])):
         return
     cause = (
         f"The {labelled.sum()} held-out rows with a label are no random sample of all "
@@ -213,7 +217,8 @@ def check_selection(held_out: HeldOut, found: Evaluation, request: Request) -> N
     )
     fix = (
         "Give only the labels of rows chosen at random. If a missing label marks "
-        "padding, or a row that is not familiar, drop that row: it counts for `keep`."
+        "padding, drop that row: it counts for `keep`. If it marks a row of no known "
+        "class, give jaxuq.OTHER in its place."
     )
     if request.max_error is not None:
         raise InputError(f"{cause}, so they cannot bound `max_error`. {fix}")

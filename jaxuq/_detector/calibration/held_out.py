@@ -16,6 +16,7 @@ class HeldOut(NamedTuple):
       keys: Their fingerprints, `[n]`, which only copies share.
       are_probabilities: Whether the model's output is a softmax.
       known: Which labels are known: `[n, 1]`, or for a regressor `[n, outputs]`.
+      other: Which rows are marked `OTHER`, `[n]`. Their labels count as known.
       labels: The true answers, for a kind of output that has `outcomes`.
       errors: A regressor's targets less its predictions, `[n, outputs]`, or NaN.
     """
@@ -25,6 +26,7 @@ class HeldOut(NamedTuple):
     keys: np.ndarray
     are_probabilities: bool
     known: np.ndarray
+    other: np.ndarray
     labels: np.ndarray | None = None
     errors: np.ndarray | None = None
 

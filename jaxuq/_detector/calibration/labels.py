@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core.checks import IGNORED
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._detector import probabilities
+from jaxuq._detector.adjustments import others
 from jaxuq._detector.calibration.cells import label_weights
 from jaxuq._detector.calibration.held_out import HeldOut
 from jaxuq._detector.calibration.split import Roles
@@ -31,9 +31,9 @@ class Doubt(NamedTuple):
     onset: Array  # [1], the `Scores.support` below which they begin to
     scale: Array  # [1], this far below that, they are half way
 
-    def trust(self, support: Array) -> jax.Array:
+    def trust(self, support: Array) -> Array:
         """The weight of the model's answer, beside that of the guess."""
-        return 1 / (1 + jnp.square(jnp.maximum(self.onset - support, 0) / self.scale))
+        return 1 / (1 + ((self.onset - support).clip(0) / self.scale) ** 2)
 
 
 @saved_as("calibration.Labelled")
@@ -111,13 +111,19 @@ def fit(
     labels, cells = held_out.labels.astype(np.int32), held_out.cells
     known, valid = held_out.labelled & ~roles.searching, np.asarray(found.valid)
     answers = np.asarray(output.answers(found.verdict.prediction))
-    right = np.asarray(output.agrees(answers, labels))
+    right = np.asarray(output.agrees(answers, labels)) & ~held_out.other
     errors, own = found.raw("errors"), found.scores.log_probabilities is not None
     predicted = np.asarray(found.predicted_class)
     weights = label_weights(cells.of(predicted), known) * valid
-    scaling = probabilities.fit(
-        logs, answers, np.asarray(errors), labels, right, weights, own=own
+    # A row marked `OTHER` is answered wrongly, and no class could cover it.
+    weights *= others.known_share(found.likeness)
+    classes = np.where(
+        held_out.other.reshape(-1, *[1] * (labels.ndim - 1)), IGNORED, labels
     )
+    scaling = probabilities.fit(
+        logs, answers, np.asarray(errors), classes, right, weights, own=own
+    )
+    known &= ~held_out.other
     tuning = roles.tuning[:, 0] & known & valid
     inverse = probabilities.fit_temperature(logs, labels, tuning)
     true = output.least_true(np.asarray(probabilities.tempered(logs, inverse)), labels)
@@ -140,5 +146,5 @@ def fit(
         ranked(labels, _thinned(rows, trivial, cells.group)),
         _closed_accuracy(cells.closed, logs.shape[1], predicted[known], right[known]),
         output.base_rates(labels[known]),
-        _doubt(found, ~roles.searching),
+        _doubt(found, ~roles.searching & ~held_out.other),
     )

@@ -142,6 +142,13 @@ def _in_each_cell(
     return Trial(least, faults, np.bincount(cell, minlength=cells.size))
 
 
+class OtherRows(NamedTuple):
+    """Held-out rows that are marked `OTHER`. They are errors, and count for no more."""
+
+    scores: np.ndarray = np.zeros(0, np.float32)
+    cell: np.ndarray = np.zeros(0, int)
+
+
 class Rule(NamedTuple):
     """How the scores of the rows that calibrate, whatever they are, give thresholds.
 
@@ -160,6 +167,7 @@ class Rule(NamedTuple):
     labelled: np.ndarray
     wrong: np.ndarray
     rejects_novel: bool
+    others: OtherRows = OtherRows()
 
     def pooling(self) -> Pooling:
         """For `keep`, and so for p-values."""
@@ -174,15 +182,21 @@ class Rule(NamedTuple):
 
         return _in_each_cell(quantile, scores, self.cell, self.cells, self.pooling())
 
+    def floors(self, scores: np.ndarray) -> np.ndarray:
+        """Each cell's least threshold under `max_error`."""
+        if not self.rejects_novel:
+            return np.full(self.cells.size, -np.inf, np.float32)
+        return np.nan_to_num(self.conformal(scores).least, posinf=LOWEST)
+
     def thresholds(self, scores: np.ndarray) -> Trial:
         """The thresholds for the goal."""
         if self.request.max_error is None:
             return self.conformal(scores)
-        floors = np.full(self.cells.size, -np.inf, np.float32)
-        if self.rejects_novel:
-            floors = np.nan_to_num(self.conformal(scores).least, posinf=LOWEST)
-        cells, cell = self.cells.take(self.labelled), self.cell[self.labelled]
-        scores, wrong = scores[self.labelled], self.wrong[self.labelled]
+        floors, others = self.floors(scores), self.others
+        cell = np.r_[self.cell[self.labelled], others.cell]
+        cells = self.cells._replace(group=cell // self.cells.classes)
+        scores = np.r_[scores[self.labelled], others.scores]
+        wrong = np.r_[self.wrong[self.labelled], np.ones(len(others.cell), bool)]
 
         def quantile(rows: np.ndarray, served: np.ndarray, place: str) -> float:
             floor, goal = floors[served].min(), (self.request, cells.size)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Array, PyTree
 from jaxuq._detector.adjustments.standing import Adjustment
 from jaxuq._detector.calibration.cells import KnownGroups
@@ -14,6 +15,7 @@ from jaxuq._detector.calibration.quantiles import Thresholds
 from jaxuq._detector.calibration.request import Request
 from jaxuq._detector.calibration.split import Sizes
 from jaxuq._detector.calibration.targets import ScaledErrors
+from jaxuq._detector.feedback.record import Feedback
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +32,7 @@ class Calibration:
       thresholds: On the adjusted scores.
       labelled: What labels or a regressor's targets added, if there were any.
       profile: None if release 0.1 calibrated it.
+      feedback: What `update` changes. None without labels, or before release 0.4.
     """
 
     request: Request = dataclasses.field(metadata={"static": True})
@@ -40,11 +43,17 @@ class Calibration:
     thresholds: Thresholds
     labelled: ClassCalibration | ScaledErrors | None
     profile: Profile | None
+    feedback: Feedback | None = None
 
     @property
     def rows(self) -> int:
         """How many held-out rows set the thresholds."""
         return len(self.thresholds.scores.scores)
+
+    @property
+    def is_updated(self) -> bool:
+        """Whether `update` has given it a label. It runs on the host."""
+        return self.feedback is not None and bool(to_host(self.feedback.seen))
 
     @property
     def cells(self) -> int:

@@ -25,6 +25,7 @@ class Request(NamedTuple):
     confidence: float = _DEFAULT_CONFIDENCE
     per_class: bool = False
     given: tuple[str, ...] = ()
+    amend: bool = False
 
     @property
     def goal(self) -> dict[str, float]:
@@ -50,7 +51,7 @@ class Request(NamedTuple):
                 )
         is_other_goal = ("keep" if self.max_error else "max_error") in asked
         goal = {} if is_other_goal else self.goal
-        return goal | {"per_class": self.per_class} | asked
+        return goal | {"per_class": self.per_class, "amend": self.amend} | asked
 
 
 def requested(
@@ -59,6 +60,7 @@ def requested(
     per_class: bool = False,
     max_error: float | None = None,
     confidence: float | None = None,
+    amend: bool = False,
     **arrays: Any,
 ) -> Request:
     """The request in these keywords of `calibrate`."""
@@ -66,6 +68,8 @@ def requested(
         raise TypeError(f"jaxuq.calibrate has no argument {name!r}.")
     if np.ndim(per_class):
         raise InputError("`per_class` is True or False. Pass an array as `groups`.")
+    if amend and arrays.get("labels") is None:
+        raise InputError("`amend` needs the held-out rows' `labels`. Give them.")
     given = tuple(name for name in _ARRAYS if arrays.get(name) is not None)
     bounds_errors = max_error is not None and "labels" in given and keep is None
     if not bounds_errors and (max_error is not None or confidence is not None):
@@ -78,4 +82,4 @@ def requested(
     for name, value in goal.items():
         checks.check_share(name, value)
     floats = {name: float(value) for name, value in goal.items()}
-    return Request(**floats, per_class=bool(per_class), given=given)
+    return Request(**floats, per_class=bool(per_class), given=given, amend=bool(amend))

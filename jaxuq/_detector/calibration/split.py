@@ -118,16 +118,22 @@ def roles(
     method: Method,
     state: PyTree,
     spent: Array | None,
+    has_marks: bool,
 ) -> Roles:
-    """The roles. `spent` has the keys of the rows that `adapt` has learnt from."""
+    """The roles. `spent` has the keys of the rows that `adapt` has learnt from.
+
+    The same half helps to learn from any rows that are marked `OTHER`.
+    """
     searched = searching(held_out.keys)
-    searched &= spent is not None and np.isin(held_out.keys[searched], spent).any()
+    is_spent = spent is not None and np.isin(held_out.keys[searched], spent).any()
+    searched &= is_spent or has_marks
     rest, tuning = ~searched, np.zeros_like(held_out.known)
     known, keys, cells = held_out.known[rest], held_out.keys[rest], held_out.cells
     if held_out.known.any() and not known.any():
         raise InputError(
             "Every label is among the half of the held-out rows that found the "
-            "clusters, so none is left to calibrate on. Label more rows."
+            "clusters or learnt OTHER, so none is left to calibrate on. "
+            "Label more rows."
         )
     if not known.any():
         return Roles(searched, tuning)

@@ -15,7 +15,7 @@ def learned(
     detector: Detector, rows: Rows, held_out: HeldOut, tuning: np.ndarray
 ) -> dict[str, PyTree] | None:
     """New values for some fields of the state, if the method has any to learn."""
-    method, used = detector.method, tuning & held_out.labelled
+    method, used = detector.method, tuning & held_out.labelled & ~held_out.other
     if held_out.labels is None or not method.writes("learn") or not used.any():
         return None
     arrays = rows.layers, rows.logits

@@ -1,0 +1,1 @@
+"""The study of guards through real drift, with labels that come back."""

@@ -1,0 +1,1 @@
+"""What a calibrated detector learns from the labels that come back."""

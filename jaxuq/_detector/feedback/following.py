@@ -1,0 +1,244 @@
+"""Starts a classifier's `Feedback` from held-out rows, and moves it with each review.
+
+It all runs on the host.
+"""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from scipy import special
+
+from jaxuq._core.naming import saved_as
+from jaxuq._core.types import Array
+from jaxuq._detector.adjustments import others
+from jaxuq._detector.adjustments.others import Others
+from jaxuq._detector.calibration.labels import ClassCalibration
+from jaxuq._detector.calibration.quantiles import Rule, Thresholds
+from jaxuq._detector.calibration.request import Request
+from jaxuq._detector.evaluation import Evaluation
+from jaxuq._detector.feedback import debt, histogram, learner, ledger, reading, record
+from jaxuq._detector.feedback.learner import Lesson
+from jaxuq._detector.feedback.memory import SIZE
+from jaxuq._detector.feedback.record import Feedback, Limits, Reading, Recent
+from jaxuq._kinds import Output
+from jaxuq._numerics.conformal import LOWEST
+
+T = TypeVar("T")
+
+_ODDS_HORIZON, _SETS_HORIZON = 400, 1000  # In rows of traffic
+_REJECTED_IN_HORIZON = 25  # Under `keep`
+_STEP = 64  # The most labels that are learnt at once
+_HEAVIEST = 5  # A label's weight in the regression for correctness
+
+
+@saved_as("feedback.Reviewed")
+class Reviewed(NamedTuple):
+    """The rows of a review, as the detector that picked them saw them, `[n, ...]`."""
+
+    reading: Reading
+    experts: Array  # From `Memory.predict`
+    answers: Array  # [n, parts], that it gave
+    p_correct: Array
+
+
+def _keep_horizon(request: Request) -> float:
+    return max(_REJECTED_IN_HORIZON / (1 - request.keep), _ODDS_HORIZON)
+
+
+def _set_scores(
+    output: Output, logs: Array, labels: np.ndarray, cell: np.ndarray, per_class: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's conformity score for label sets, and its cell under its label."""
+    logs, labels = np.asarray(logs), labels.clip(0)
+    if per_class:
+        cell = cell - cell % logs.shape[1] + labels
+    return record.set_score(output.least_true(logs, labels)), cell
+
+
+def started(
+    output: Output,
+    labelled: ClassCalibration,
+    found: Evaluation,
+    logs: np.ndarray,
+    labels: np.ndarray,
+    rule: Rule,
+    thresholds: Thresholds,
+    dimensions: int,
+    stamp: np.ndarray,
+) -> Feedback:
+    """From the rows that set the `thresholds`, with their adjusted scores.
+
+    Args:
+      output: The kind of output.
+      labelled: What their labels gave.
+      found: Their evaluation.
+      logs: Their `class_scores`.
+      labels: Theirs, where the `rule` has them as labelled.
+      rule: For those rows.
+      thresholds: Likewise.
+      dimensions: Of the method's space, or 0 if it has none.
+      stamp: As in `Feedback`.
+    """
+    request, cells, cell, valid = rule.request, rule.cells.size, rule.cell, found.valid
+    raw, horizon = np.asarray(found.scores.raw), _keep_horizon(request)
+
+    def start(x: Array, rows: Array, horizon: float) -> histogram.Histogram:
+        return histogram.started(x[rows], cell[rows], cells, horizon)
+
+    novelty = start(found.raw("novelty"), valid, horizon)
+    said = reading.evidence(output, labelled, novelty, found, logs)
+    true, by_label = _set_scores(
+        output, said.logs.reshape(logs.shape), labels, cell, request.per_class
+    )
+    known = valid & rule.labelled
+    missable = known & ~output.always_covered(labels)
+    recent = Recent(
+        start(raw, valid, horizon),
+        novelty,
+        start(said.odds, valid, _ODDS_HORIZON),
+        start(true, known, _SETS_HORIZON),
+        histogram.started(true[missable], by_label[missable], cells, _SETS_HORIZON),
+    )
+
+    least, owed = np.asarray(thresholds.least), None
+    lowest = np.full(cells, LOWEST, np.float32)
+    if request.max_error is not None:
+        accepted = valid & (raw >= least[cell])
+        errors = np.bincount(cell, accepted * special.expit(-said.odds), cells)
+        rates = errors / np.bincount(cell, accepted, cells).clip(1)
+        owed = debt.started(request.max_error, rates)
+        least = np.minimum(least, rule.floors(raw).clip(LOWEST))
+    blank = learner.started(
+        dimensions + others.ADDED_DIMENSIONS + 1, *said.logs.shape[1:]
+    )
+    limits = Limits(least, lowest, lowest)
+    return Feedback(stamp, ledger.empty(), blank, recent, limits, owed)
+
+
+def with_limits(feedback: Feedback, request: Request) -> tuple[Feedback, np.ndarray]:
+    """With the limits that its recent rows and debt give, and the least raw scores."""
+    recent, limits = feedback.recent, feedback.limits
+    limits = limits._replace(novelty=recent.novelty.quantile(1 - request.keep))
+    if feedback.debt is not None:
+        limits = limits._replace(
+            odds=record.least_odds(recent.odds, feedback.debt.aim())
+        )
+    least = np.minimum(recent.raw.quantile(1 - request.keep), limits.calibrated)
+    return feedback._replace(limits=limits), least
+
+
+class Sampled(NamedTuple):
+    """What a review's rows stand for. Arrays are `[n]`.
+
+    Attributes:
+      cell: Past the last for a row that has none, or cannot be scored.
+      rows: How many rows of the traffic each stands for, or 0 if it has counted before.
+      labels: Likewise its label, or 0 if it has no new one.
+    """
+
+    cell: np.ndarray
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+def _recorded(
+    feedback: Feedback,
+    output: Output,
+    request: Request,
+    reviewed: Reviewed,
+    lesson: Lesson,
+    sampled: Sampled,
+) -> Recent:
+    """The histograms with these rows, as the learner scores them now."""
+    recent, rows, horizon = feedback.recent, reviewed.reading, _keep_horizon(request)
+    said = learner.opinion(
+        feedback.learner, rows.evidence, reviewed.experts, request.amend
+    )
+    now = record.rescored(recent, rows, said)
+    has_cell = sampled.cell < len(recent.raw.counts)
+    cell, weights = sampled.cell * has_cell, sampled.rows * has_cell
+    is_other = np.where(sampled.labels > 0, lesson.other, rows.likeness >= 1)
+    for_keep = weights * ~(now.novel | is_other)
+    reaches = ~now.junk & (now.raw >= with_limits(feedback, request)[1][cell])
+
+    logs = said.logs if output.has_parts else said.logs[:, 0]
+    labels = lesson.labels.reshape(logs.shape[:-1])
+    true, by_label = _set_scores(output, logs, labels, cell, request.per_class)
+    for_sets = sampled.labels * has_cell * lesson.soundness(said.logs).prod(1)
+    for_sets *= (lesson.labels >= 0).all(1)
+    missable = for_sets * ~output.always_covered(labels)
+    return Recent(
+        recent.raw.added(now.raw, cell, for_keep, horizon),
+        recent.novelty.added(now.novelty, cell, for_keep, horizon),
+        recent.odds.added(now.odds, cell, weights * reaches, _ODDS_HORIZON),
+        recent.by_prediction.added(true, cell, for_sets, _SETS_HORIZON),
+        recent.by_label.added(true, by_label, missable, _SETS_HORIZON),
+    )
+
+
+def _take(tree: T, rows: np.ndarray) -> T:
+    return jax.tree.map(lambda x: x[rows] if np.ndim(x) else x, tree)
+
+
+def _steps(is_learnt: np.ndarray) -> list[np.ndarray]:
+    """The rows in runs that have a `_STEP` of labels. The first may have many more."""
+    cuts = np.flatnonzero(is_learnt)[::-1][_STEP - 1 : 2 * SIZE : _STEP][::-1]
+    runs = np.split(np.arange(len(is_learnt)), cuts)
+    return [rows for rows in runs if len(rows)]
+
+
+def with_others(
+    before: Others, rows: Reading, lesson: Lesson, is_learnt: np.ndarray
+) -> tuple[Others, Reading]:
+    """With the labels that are learnt, and the rows under the penalty that results."""
+    points = np.asarray(rows.points)[:, :-1]
+    after = others.with_labels(before, points[is_learnt], lesson.other[is_learnt])
+    if not (after := others.refitted(after)).is_active:
+        return after, rows
+    likeness = after.likeness(points)
+    penalty = after.gain * likeness
+    raw = rows.raw + rows.penalty - penalty
+    return after, rows._replace(raw=raw, likeness=likeness, penalty=penalty)
+
+
+def weights(chances: np.ndarray, likeness: Array) -> np.ndarray:
+    """Of labels, in the regression for correctness.
+
+    The inverse of their chances would leave it to a few audits, and equal weights to
+    the rejected rows. Rows that are stopped for their `likeness` teach it little.
+    """
+    audited = np.sqrt(chances.max() / chances).clip(max=_HEAVIEST)
+    return np.asarray(audited * others.known_share(likeness))
+
+
+def taught(
+    feedback: Feedback,
+    output: Output,
+    request: Request,
+    reviewed: Reviewed,
+    lesson: Lesson,
+    sampled: Sampled,
+    is_learnt: np.ndarray,
+    is_early: bool,
+) -> Feedback:
+    """After one review, in steps. Of thousands of labels, it learns the latest.
+
+    The weights of the experts are learnt from what they said when the rows came, which
+    shows how they fare with labels as late as these. If the review `is_early`, they had
+    had no labels and said nothing, so they are asked again before each step.
+    """
+    for rows in _steps(is_learnt):
+        some, labels, shares = _take((reviewed, lesson, sampled), rows)
+        if is_early:
+            experts = feedback.learner.memory.predict(some.reading.points)
+            some = some._replace(experts=experts)
+        if len(chosen := np.flatnonzero(is_learnt[rows])[-_STEP:]):
+            (read, experts, *_), learnt = _take((some, labels), chosen)
+            arguments = read.points, read.evidence, experts, learnt, request.amend
+            feedback = feedback._replace(
+                learner=learner.taught(feedback.learner, *arguments)
+            )
+        recent = _recorded(feedback, output, request, some, labels, shares)
+        feedback = feedback._replace(recent=recent)
+    return feedback

@@ -1,0 +1,1 @@
+"""`review` picks rows to label, and `update` learns from their labels."""

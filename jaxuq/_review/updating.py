@@ -1,0 +1,108 @@
+"""`update`: a detector that has learnt from a review's labels."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxuq._core import checks
+from jaxuq._core.sharding import check_on_host, to_host
+from jaxuq._core.types import InputError
+from jaxuq._detector.detector import Detector
+from jaxuq._detector.feedback import debt, following, ledger
+from jaxuq._detector.feedback.learner import Lesson
+from jaxuq._detector.feedback.record import Feedback
+from jaxuq._review.labels import Returned, contents_of, returned, standing_for
+from jaxuq._review.reviewing import Contents, Review, calibration_of
+
+_MOST_NOISE = 0.25
+_FEWEST_SKIPPED = 10  # Audits without a label, in one review, that cannot be chance
+
+
+def with_feedback(detector: Detector, feedback: Feedback) -> Detector:
+    """With the thresholds that `feedback`, on the host, now gives."""
+    calibration = calibration_of(detector)
+    thresholds = calibration.thresholds
+    if feedback.seen:
+        feedback, least = following.with_limits(feedback, calibration.request)
+        thresholds = thresholds._replace(least=least)
+    changes = {"feedback": feedback, "thresholds": thresholds}
+    calibration = dataclasses.replace(calibration, **jax.device_put(changes))
+    return dataclasses.replace(detector, _calibration=calibration)
+
+
+def _warn_of_skipped_audits(review: Contents, given: np.ndarray) -> None:
+    audited = np.asarray(review.judged.accepted)
+    if audited.sum() >= _FEWEST_SKIPPED and given.any() and not given[audited].any():
+        checks.warn(
+            f"None of this review's {audited.sum()} accepted rows has a label, so the "
+            "error rate among them is not followed. Label those too."
+        )
+
+
+def _classifier(
+    detector: Detector, review: Contents, labels: Returned, noise: float
+) -> Detector:
+    calibration, output = calibration_of(detector), detector.method.output
+    feedback, others = jax.tree.map(to_host, (calibration.feedback, detector._others))
+    judged, chances, request = review.judged, review.chances, calibration.request
+    entries, new, is_first = ledger.entered(feedback.ledger, review.id[0], labels.given)
+    if not (is_first or new.any()):
+        return detector
+    reviewed, is_learnt = judged.details, new & judged.valid
+    weights = following.weights(chances, reviewed.reading.likeness)
+    keys = ledger.keys(review.id[0], len(new))
+    lesson = Lesson(keys, labels.labels, labels.other, weights, noise)
+
+    if feedback.debt is not None:
+        counts = new & (judged.cell < calibration.cells)
+        wrong = (~lesson.agrees(reviewed.answers) - noise) / (1 - 2 * noise)
+        rows = (x[counts] for x in (judged.cell, chances, judged.accepted, wrong))
+        owed = debt.charged(feedback.debt, request.max_error, *rows)
+        feedback = feedback._replace(debt=owed)
+    if others is not None:
+        others, read = following.with_others(
+            others, reviewed.reading, lesson, is_learnt
+        )
+        reviewed = reviewed._replace(reading=read)
+    sampled = following.Sampled(
+        np.where(judged.valid, judged.cell, calibration.cells),
+        is_first / chances,
+        new * standing_for(review, labels.given),
+    )
+    arguments = reviewed, lesson, sampled, is_learnt, not review.seen[0]
+    feedback = following.taught(feedback, output, request, *arguments)
+    detector = dataclasses.replace(detector, _others=jax.device_put(others))
+    return with_feedback(detector, feedback._replace(ledger=entries))
+
+
+def update(
+    detector: Detector, review: Review, labels: Any, *, noise: float = 0.0
+) -> Detector:
+    """Returns the detector after it has learnt from the labels of a review's rows.
+
+    Its probabilities, label sets and thresholds then follow the traffic. In the long
+    run, at most `max_error` of its accepted answers are wrong under any drift. Its
+    arrays keep their shapes, so a jitted function that takes it compiles nothing.
+
+    Reviews may come late, in any order, and from copies of the detector. A label counts
+    once, so give a review again when more of its labels have come. It runs on the host.
+
+    Args:
+      detector: The latest one.
+      review: From `review`, with this detector or an earlier one of the same fit.
+      labels: One for each of `review.rows`, in any form that `calibrate` takes. A gap
+        is -100, or NaN for a regressor. `OTHER` marks a row of no known class.
+      noise: The share of a classifier's labels that you know to be wrong. By default
+        every label is taken for the truth, so a wrong one counts as the model's error.
+    """
+    contents = contents_of(review, detector)
+    check_on_host("update", detector, labels)
+    if np.shape(noise) or not 0 <= noise <= _MOST_NOISE:
+        raise InputError(f"`noise` is a share from 0 to {_MOST_NOISE}, not {noise!r}.")
+    given = returned(detector, contents, labels)
+    if not len(contents.rows):
+        return detector
+    _warn_of_skipped_audits(contents, given.given)
+    return _classifier(detector, contents, given, float(noise))
