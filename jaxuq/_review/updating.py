@@ -51,7 +51,11 @@ def _classifier(
     if not (is_first or new.any()):
         return detector
     reviewed, is_learnt = judged.details, new & judged.valid
-    weights = following.weights(chances, reviewed.reading.likeness)
+    weights = following.weights(chances)
+    if (
+        others is not None and not others.is_active
+    ):  # The first marks explain their rows.
+        weights *= ~labels.other
     keys = ledger.keys(review.id[0], len(new))
     lesson = Lesson(keys, labels.labels, labels.other, weights, noise)
 
@@ -62,17 +66,14 @@ def _classifier(
         owed = debt.charged(feedback.debt, request.max_error, *rows)
         feedback = feedback._replace(debt=owed)
     if others is not None:
-        others, read = following.with_others(
-            others, reviewed.reading, lesson, is_learnt
-        )
-        reviewed = reviewed._replace(reading=read)
+        others = following.with_marks(others, reviewed.reading, lesson, is_learnt)
     sampled = following.Sampled(
         np.where(judged.valid, judged.cell, calibration.cells),
         is_first / chances,
         new * standing_for(review, labels.given),
     )
     arguments = reviewed, lesson, sampled, is_learnt, not review.seen[0]
-    feedback = following.taught(feedback, output, request, *arguments)
+    feedback = following.taught(feedback, others, output, request, *arguments)
     detector = dataclasses.replace(detector, _others=jax.device_put(others))
     return with_feedback(detector, feedback._replace(ledger=entries))
 

@@ -44,6 +44,10 @@ class Debt(NamedTuple):
     closures: Array
     wait: Array  # Labels until the cell opens again
 
+    def is_pressing(self) -> np.ndarray:
+        """Whether it has halved the aim, as a stray audit or two do not."""
+        return self.aim() < self.usual_aim / 2
+
     def aim(self) -> np.ndarray:
         """The predicted error rate to accept now, which is 0 for a closed cell."""
         return (self.wait <= 0) * self.usual_aim * np.exp(self.log_factor.clip(max=0))

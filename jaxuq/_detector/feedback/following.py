@@ -26,7 +26,7 @@ from jaxuq._numerics.conformal import LOWEST
 
 T = TypeVar("T")
 
-_ODDS_HORIZON, _SETS_HORIZON = 400, 1000  # In rows of traffic
+_ODDS_HORIZON, _SETS_HORIZON = 400, 500  # In rows of traffic
 _REJECTED_IN_HORIZON = 25  # Under `keep`
 _STEP = 64  # The most labels that are learnt at once
 _HEAVIEST = 5  # A label's weight in the regression for correctness
@@ -112,19 +112,25 @@ def started(
     blank = learner.started(
         dimensions + others.ADDED_DIMENSIONS + 1, *said.logs.shape[1:]
     )
-    limits = Limits(least, lowest, lowest)
+    limits = Limits(thresholds.least, least, thresholds.least, lowest, lowest)
     return Feedback(stamp, ledger.empty(), blank, recent, limits, owed)
 
 
 def with_limits(feedback: Feedback, request: Request) -> tuple[Feedback, np.ndarray]:
-    """With the limits that its recent rows and debt give, and the least raw scores."""
-    recent, limits = feedback.recent, feedback.limits
-    limits = limits._replace(novelty=recent.novelty.quantile(1 - request.keep))
-    if feedback.debt is not None:
-        limits = limits._replace(
-            odds=record.least_odds(recent.odds, feedback.debt.aim())
-        )
-    least = np.minimum(recent.raw.quantile(1 - request.keep), limits.calibrated)
+    """With the limits that its recent rows and debt give, and the least raw scores.
+
+    Until labels show a change, whatever `calibrate` would accept stays accepted.
+    """
+    recent, limits, owed = feedback.recent, feedback.limits, feedback.debt
+    is_void = feedback.learner.has_changed | (owed is not None and owed.is_pressing())
+    limits = limits._replace(
+        standing=np.where(is_void, np.float32(np.inf), limits.calibrated),
+        novelty=recent.novelty.quantile(1 - request.keep),
+        odds=limits.odds
+        if owed is None
+        else record.least_odds(recent.odds, owed.aim()),
+    )
+    least = np.minimum(recent.raw.quantile(1 - request.keep), limits.highest)
     return feedback._replace(limits=limits), least
 
 
@@ -158,7 +164,7 @@ def _recorded(
     now = record.rescored(recent, rows, said)
     has_cell = sampled.cell < len(recent.raw.counts)
     cell, weights = sampled.cell * has_cell, sampled.rows * has_cell
-    is_other = np.where(sampled.labels > 0, lesson.other, rows.likeness >= 1)
+    is_other = np.where(sampled.labels > 0, lesson.other, rows.evidence.likeness >= 1)
     for_keep = weights * ~(now.novel | is_other)
     reaches = ~now.junk & (now.raw >= with_limits(feedback, request)[1][cell])
 
@@ -171,7 +177,7 @@ def _recorded(
     return Recent(
         recent.raw.added(now.raw, cell, for_keep, horizon),
         recent.novelty.added(now.novelty, cell, for_keep, horizon),
-        recent.odds.added(now.odds, cell, weights * reaches, _ODDS_HORIZON),
+        recent.odds.added(said.odds, cell, weights * reaches, _ODDS_HORIZON),
         recent.by_prediction.added(true, cell, for_sets, _SETS_HORIZON),
         recent.by_label.added(true, by_label, missable, _SETS_HORIZON),
     )
@@ -188,32 +194,36 @@ def _steps(is_learnt: np.ndarray) -> list[np.ndarray]:
     return [rows for rows in runs if len(rows)]
 
 
-def with_others(
+def with_marks(
     before: Others, rows: Reading, lesson: Lesson, is_learnt: np.ndarray
-) -> tuple[Others, Reading]:
-    """With the labels that are learnt, and the rows under the penalty that results."""
-    points = np.asarray(rows.points)[:, :-1]
-    after = others.with_labels(before, points[is_learnt], lesson.other[is_learnt])
-    if not (after := others.refitted(after)).is_active:
-        return after, rows
-    likeness = after.likeness(points)
-    penalty = after.gain * likeness
+) -> Others:
+    """With the labels that are learnt."""
+    points = np.asarray(rows.points)[is_learnt, :-1]
+    return others.refitted(others.with_labels(before, points, lesson.other[is_learnt]))
+
+
+def _under(marks: Others | None, rows: Reading) -> Reading:
+    """The rows with their likeness to these marks, in the place of earlier ones."""
+    if marks is None or not marks.is_active:
+        return rows
+    likeness = marks.likeness(rows.points[:, :-1])
+    penalty, evidence = marks.gain * likeness, rows.evidence._replace(likeness=likeness)
     raw = rows.raw + rows.penalty - penalty
-    return after, rows._replace(raw=raw, likeness=likeness, penalty=penalty)
+    return rows._replace(raw=raw, evidence=evidence, penalty=penalty)
 
 
-def weights(chances: np.ndarray, likeness: Array) -> np.ndarray:
+def weights(chances: np.ndarray) -> np.ndarray:
     """Of labels, in the regression for correctness.
 
     The inverse of their chances would leave it to a few audits, and equal weights to
-    the rejected rows. Rows that are stopped for their `likeness` teach it little.
+    the rejected rows.
     """
-    audited = np.sqrt(chances.max() / chances).clip(max=_HEAVIEST)
-    return np.asarray(audited * others.known_share(likeness))
+    return np.asarray(np.sqrt(chances.max() / chances).clip(max=_HEAVIEST))
 
 
 def taught(
     feedback: Feedback,
+    marks: Others | None,
     output: Output,
     request: Request,
     reviewed: Reviewed,
@@ -233,12 +243,13 @@ def taught(
         if is_early:
             experts = feedback.learner.memory.predict(some.reading.points)
             some = some._replace(experts=experts)
+        marked = some._replace(reading=_under(marks, some.reading))
+        recent = _recorded(feedback, output, request, marked, labels, shares)
+        feedback = feedback._replace(recent=recent)
         if len(chosen := np.flatnonzero(is_learnt[rows])[-_STEP:]):
             (read, experts, *_), learnt = _take((some, labels), chosen)
             arguments = read.points, read.evidence, experts, learnt, request.amend
             feedback = feedback._replace(
                 learner=learner.taught(feedback.learner, *arguments)
             )
-        recent = _recorded(feedback, output, request, some, labels, shares)
-        feedback = feedback._replace(recent=recent)
     return feedback

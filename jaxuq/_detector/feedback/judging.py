@@ -65,11 +65,9 @@ def corrected(
         cell = calibration.cell(groups, predicted_class)
         return jnp.take(of_cells, cell, fill_value=jnp.inf)
 
-    # A rare class keeps what `calibrate` raised, unless labels speak against it.
-    least_odds = limit(feedback.limits.odds)
-    is_raised = (scores.raw > found.own_raw) & (now.gain >= 0) & (least_odds < jnp.inf)
-    accepted = valid & ~now.junk & (now.raw >= limit(calibration.thresholds.least))
-    accepted &= (now.odds >= least_odds) | is_raised
+    accepted = now.raw >= limit(calibration.thresholds.least)
+    accepted &= (said.odds >= limit(feedback.limits.odds)) & ~now.junk
+    accepted = valid & (accepted | (rows.raw >= limit(feedback.limits.standing)))
 
     mended = with_raw(method, scores, jnp.asarray(now.raw))._replace(
         errors=None if scores.errors is None else scores.errors + now.gain,
@@ -85,7 +83,7 @@ def corrected(
         junk=now.junk,
         novel=now.novel,
         usual=found.usual | (now.novelty >= limit(feedback.limits.novelty)),
-        learnt=Learnt(jax.nn.sigmoid(now.odds), jnp.asarray(logs)),
+        learnt=Learnt(jax.nn.sigmoid(said.odds), jnp.asarray(logs)),
     )
 
 

@@ -19,6 +19,7 @@ from jaxuq._core import outputs
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._detector import probabilities
+from jaxuq._detector.adjustments.others import discounted_odds
 from jaxuq._detector.feedback import filtering, memory
 from jaxuq._detector.feedback.filtering import Posterior
 from jaxuq._detector.feedback.memory import EXPERTS, NARROWEST, Memory
@@ -37,8 +38,9 @@ _MOST_COLUMNS = (
     256  # More outcomes share them, and their probabilities tell them apart.
 )
 _HALF_LIFE = 200  # In labels
+_CHANGED, _HANDICAP = 6, 0.02  # In nats, and in nats for each label
 _STACK = Prior(np.r_[1, 0, [0.7] * EXPERTS], np.r_[4, 4, [0.3] * EXPERTS])
-_CORRECTNESS = Prior(np.array([1.0, 0, 1, 0, 0]), np.array([30.0, 30, 4, 2, 2]))
+_CORRECTNESS = Prior(np.array([1.0, 0, 1, 1, 0, 0]), np.array([30.0, 30, 4, 4, 2, 2]))
 
 
 @saved_as("feedback.Learner")
@@ -46,6 +48,11 @@ class Learner(NamedTuple):
     memory: Memory  # Of the residuals, and last whether the answer proved right
     stack: Posterior
     correctness: Posterior
+    change: Array  # [1], the evidence that the calibrated probabilities no longer hold
+
+    @property
+    def has_changed(self) -> Array:
+        return self.change[0] > _CHANGED
 
 
 @saved_as("feedback.Evidence")
@@ -57,6 +64,11 @@ class Evidence(NamedTuple):
     answers: Array  # [n, parts]
     odds: Array  # [n], that all parts are right
     unfamiliarity: Array  # [n], from 0 for a familiar row towards 1
+    likeness: Array  # [n], to the rows that were marked `OTHER`
+
+    def p_correct_odds(self) -> Array:
+        """The `odds`, lowered for the `likeness`."""
+        return discounted_odds(self.odds, self.likeness)
 
 
 class Opinion(NamedTuple):
@@ -73,7 +85,8 @@ class Opinion(NamedTuple):
 def started(dimensions: int, parts: int, outcomes: int) -> Learner:
     """One that changes nothing."""
     blank = memory.empty(dimensions, min(parts * outcomes, _MOST_COLUMNS) + 1)
-    return Learner(blank, filtering.started(_STACK), filtering.started(_CORRECTNESS))
+    weights = map(filtering.started, (_STACK, _CORRECTNESS))
+    return Learner(blank, *weights, np.zeros(1, np.float32))  # type: ignore[call-arg, arg-type]
 
 
 def _odds(logs: Array, answers: Array) -> Array:
@@ -97,11 +110,12 @@ def opinion(learner: Learner, rows: Evidence, experts: Array, amend: bool) -> Op
 
     low, high = _PROVEN
     proven = ((experts[:, NARROWEST, -1] - low) / (high - low)).clip(0, 1)
-    odds = _odds(logs, answers)
+    odds, calibration = _odds(logs, answers), rows.odds - _odds(rows.logs, rows.answers)
     columns = [
         odds,
         odds - _SATURATION * xp.tanh(odds / _SATURATION),
-        rows.odds - _odds(rows.logs, rows.answers),
+        calibration,
+        discounted_odds(odds + calibration, rows.likeness) - odds - calibration,
         rows.unfamiliarity * (1 - proven),
         xp.ones_like(odds),
     ]
@@ -145,6 +159,21 @@ def _targets(rows: Evidence, said: Opinion, lesson: Lesson, columns: int) -> np.
     return np.c_[folded.reshape(count, -1, columns).sum(1), proved]
 
 
+def _change(before: Array, rows: Evidence, said: Opinion, lesson: Lesson) -> np.ndarray:
+    """Page's CUSUM of how much better the learner foresaw which answers are right.
+
+    It is capped, so that it can fall again. The answers are the calibrated detector's.
+    """
+    odds = said.odds + _odds(said.logs, rows.answers) - _odds(said.logs, said.answers)
+    sign = np.where(lesson.agrees(rows.answers), 1, -1)
+    gains = special.log_expit(sign * odds) - special.log_expit(
+        sign * rows.p_correct_odds()
+    )
+    return np.clip(before + np.sum(gains - _HANDICAP), 0, 3 * _CHANGED).astype(
+        np.float32
+    )
+
+
 def taught(
     learner: Learner,
     points: np.ndarray,
@@ -174,4 +203,5 @@ def taught(
         memory.taught(learner.memory, lesson.keys, points, targets),
         stack,
         filtering.updated(learner.correctness, loss, _CORRECTNESS, kept),
+        _change(learner.change, rows, said, lesson),
     )

@@ -53,6 +53,7 @@ def evidence(
         answers.reshape(-1, doubted.shape[1]),
         xp.log(p / (1 - p)).clip(-WIDEST_LOG_ODDS, WIDEST_LOG_ODDS),
         unfamiliarity(novelty, usual_novelty),
+        xp.where(found.valid, found.likeness, 0),
     )
 
 
@@ -64,8 +65,7 @@ def reading(
     def finite(x: Array) -> jax.Array:
         return jnp.where(found.valid, x, 0)
 
-    likeness = finite(found.likeness)
     raw, novelty = finite(found.scores.raw), finite(found.raw("novelty"))
     flags = found.junk, found.novel
     where = placed(points, found)
-    return Reading(where, said, raw, novelty, *flags, likeness, gain * likeness)
+    return Reading(where, said, raw, novelty, *flags, gain * said.likeness)

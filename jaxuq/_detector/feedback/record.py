@@ -33,7 +33,9 @@ class Recent(NamedTuple):
 class Limits(NamedTuple):
     """Every array is `[cells]`."""
 
-    calibrated: Array  # The least raw score for `keep`. It never rises above this.
+    calibrated: Array  # The least raw score that `calibrate` accepted
+    highest: Array  # The threshold for `keep` never rises above this.
+    standing: Array  # `calibrated` until labels show a change, and then infinite
     novelty: Array  # A row with a novelty score from here on is not `NOVEL`.
     odds: Array  # The least that `max_error` accepts
 
@@ -66,11 +68,10 @@ class Reading(NamedTuple):
 
     points: Array  # In the learner's space
     evidence: Evidence
-    raw: Array  # With the penalty for `likeness`
+    raw: Array  # With the `penalty` for likeness to the rows marked `OTHER`
     novelty: Array
     junk: Array
     novel: Array  # Junk, or in a cluster that `adapt` stopped
-    likeness: Array  # To the rows that were marked `OTHER`
     penalty: Array
 
 
@@ -79,7 +80,6 @@ class Rescored(NamedTuple):
 
     raw: Array
     novelty: Array
-    odds: Array  # Lowered for the rows' `likeness`
     gain: Array  # In the log-odds, beyond the dead band
     junk: Array
     novel: Array
@@ -96,7 +96,10 @@ def rescored(recent: Recent, rows: Reading, said: Opinion) -> Rescored:
 
     Log-odds become scores by the line through their held-out medians and 5% quantiles.
     """
-    xp, change = rows.raw.__array_namespace__(), said.odds - rows.evidence.odds
+    xp, change = (
+        rows.raw.__array_namespace__(),
+        said.odds - rows.evidence.p_correct_odds(),
+    )
     gain = change - change.clip(-_DEAD_BAND, _DEAD_BAND)
     # Without a space, the learner cannot tell which rows are alike.
     proven = said.proven * (rows.points.shape[1] > others.ADDED_DIMENSIONS + 1)
@@ -108,8 +111,7 @@ def rescored(recent: Recent, rows: Reading, said: Opinion) -> Rescored:
     raw += xp.where(novel, 0, proven) * (if_familiar - raw).clip(0)
     median = recent.novelty.centre + recent.novelty.unit
     novelty = rows.novelty + proven * (median - rows.novelty).clip(0)
-    odds = others.discounted_odds(said.odds, rows.likeness)
-    return Rescored(raw, novelty, odds, gain, junk, novel)
+    return Rescored(raw, novelty, gain, junk, novel)
 
 
 def set_score(logs: Array) -> Array:
