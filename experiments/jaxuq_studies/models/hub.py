@@ -2,14 +2,13 @@
 
 import hashlib
 import importlib
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
-from jaxuq import InputError, InputWarning, load_arrays
+from jaxuq import InputError, load_arrays
 from jaxuq_studies.files import expanded
 
 # The commits that the published figures were measured on.
@@ -47,23 +46,14 @@ def file(source: str, name: str) -> Path:
     download = extra("huggingface_hub").hf_hub_download
     pinned = served.get(source, REVISIONS.get(source))
     try:
-        try:
-            path = Path(download(source, name, revision=pinned))
-        except OSError:  # A mirror may serve the main branch alone.
-            path = Path(download(source, name))
-    except (OSError, ValueError) as error:
+        path = Path(download(source, name, revision=pinned))
+    except Exception as error:  # The hub passes on those of whichever client it uses.
         raise InputError(
             f"{source} is no folder, and the Hugging Face hub did not give its {name} "
-            f"({type(error).__name__}). Check the name and the network, or give a "
-            "folder that holds the file."
+            f"at revision {pinned or 'main'} ({type(error).__name__}). Check the name "
+            "and the network and try again, or give a folder that holds the file."
         ) from error
-    served[source] = commit = path.parents[name.count("/")].name
-    if pinned not in (None, commit):
-        warnings.warn(
-            f"The hub gave {source} at {commit}, not {pinned}. Results may differ.",
-            InputWarning,
-            stacklevel=2,
-        )
+    served[source] = path.parents[name.count("/")].name
     return path
 
 

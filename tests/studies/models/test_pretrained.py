@@ -2,6 +2,7 @@
 
 import sys
 
+import httpx
 import jax
 import numpy as np
 import pytest
@@ -120,20 +121,32 @@ def test_the_missing_extra_is_named(monkeypatch):
         minilm.load()
 
 
-@pytest.mark.parametrize("has_history", [True, False])
-def test_revisions_are_pinned_and_recorded(monkeypatch, recwarn, has_history):
+def test_revisions_are_pinned_and_recorded(monkeypatch):
     def download(source, name, revision=None):
-        if revision and not has_history:
-            raise OSError("No such revision.")
         return f"snapshots/{revision or 'newer'}/{name}"
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr(hub, "served", {})
-    expected = hub.REVISIONS[minilm.NAME] if has_history else "newer"
+    expected = hub.REVISIONS[minilm.NAME]
     assert hub.file(minilm.NAME, "vocab.txt").parent.name == expected
     assert hub.served == {minilm.NAME: expected}
-    assert any("may differ" in str(x.message) for x in recwarn) != has_history
     assert {backbone.NAME, dinov2.NAME, distilbert.NAME} < hub.REVISIONS.keys()
+
+
+@pytest.mark.parametrize("fault", [httpx.RemoteProtocolError, httpx.ReadError, OSError])
+def test_a_failed_download_gets_a_message_and_no_other_revision(monkeypatch, fault):
+    asked = []
+
+    def download(source, name, revision=None):
+        asked.append(revision)
+        raise fault("The peer closed the connection.")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr(hub, "served", {})
+    with pytest.raises(jaxuq.InputError, match=rf"{fault.__name__}.*try again"):
+        hub.file(minilm.NAME, "vocab.txt")
+    assert asked == [hub.REVISIONS[minilm.NAME]]
+    assert not hub.served
 
 
 def test_the_summary_of_images_is_what_capture_gives_the_resnet():
