@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxuq._core.checks import warn
 from jaxuq._core.types import InputError, native
 from jaxuq._kinds import CLASSES
 
@@ -126,8 +127,38 @@ def _kept(scores: np.ndarray, good: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return np.bincount(rank, good).cumsum(), np.bincount(rank, ~good).cumsum()
 
 
+def _are_labels(values: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether they are two whole numbers, with one of the finer `scores` for each."""
+    distinct = np.unique(values)
+    return bool(
+        len(distinct) == 2 < len(values) == len(scores)
+        and (distinct == distinct.round()).all()
+        and (scores != scores.round()).any()
+    )
+
+
+def _check_are_scores(
+    known: ArrayLike, novel: ArrayLike, good: np.ndarray, bad: np.ndarray
+) -> None:
+    """Refuses labels beside scores. Floats only warn: they may be saturated scores."""
+    message = (
+        "`{}` looks like labels, as scikit-learn takes them. Pass the scores of the "
+        "known inputs and then those of the novel ones: scores[is_known], "
+        "scores[~is_known]."
+    )
+    for name, given, pair in (
+        ("known", known, (good, bad)),
+        ("novel", novel, (bad, good)),
+    ):
+        if _are_labels(*pair) and np.asarray(native(given)).dtype.kind != "f":
+            raise InputError(message.format(name))
+    if _are_labels(good, bad):
+        warn(message.format("known"))
+
+
 def _kept_of(known: ArrayLike, novel: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     good, bad = _scores("known", known), _scores("novel", novel)
+    _check_are_scores(known, novel, good, bad)
     scores = np.concatenate([good, bad])
     return _kept(scores, np.arange(len(scores)) < len(good))
 

@@ -149,3 +149,22 @@ def test_missing_values_are_refused(missing):
 def test_pandas_columns_without_missing_values_work():
     correct = pd.Series([False, True], dtype="boolean")
     assert metrics.aurc(pd.Series([1, 2], dtype="Float64"), correct) == 0.25
+
+
+@pytest.mark.parametrize(
+    "metric", [metrics.auroc, metrics.aupr, metrics.roc, metrics.fpr_at_tpr]
+)
+def test_labels_in_the_place_of_scores_get_a_message(metric):
+    labels = np.arange(40) % 2
+    scores = labels + np.linspace(0, 0.9, 40)
+    for given in (labels, labels == 1, 2 * labels - 1, list(labels + 1)):
+        for arguments in ((given, scores), (scores, given)):
+            with pytest.raises(ValueError, match=r"labels.*scores\[is_known\]"):
+                metric(*arguments)
+    with pytest.warns(UserWarning, match="`known` looks like labels"):
+        metric(labels.astype(float), scores)
+
+
+def test_scores_of_two_values_are_no_labels():
+    assert metrics.auroc([1, 1, 1, 0], [0, 0, 0, 1]) == 0.75
+    assert metrics.auroc([1, 1, 1, 0], [0.5, 0.25]) == 0.75
