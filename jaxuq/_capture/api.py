@@ -1,6 +1,7 @@
 """The entry points, `capture` and `list_layers`."""
 
 import functools
+import importlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -29,8 +30,9 @@ def capture(
 
     Args:
       model: A function `apply(params, inputs)`, a Flax linen, Flax NNX or Equinox
-        module, a transformed Haiku function, or a Keras 3 model. An Equinox module
-        takes one example, and is mapped over the first axis of every array argument.
+        module, a transformed Haiku function, a Keras 3 model, or a PyTorch module. An
+        Equinox module takes one example, and is mapped over the first axis of every
+        array argument.
       variables: A function's `params`, the variables of an unbound linen module,
         Haiku's `params` or `(params, state)`, or the `eqx.nn.State` of a stateful
         Equinox module, which receives it as the keyword `state`.
@@ -50,19 +52,22 @@ def capture(
       mask: Maps the call's arguments to `[n, positions]`, true for real tokens and
         false for padding, or to a list of masks for layers of different lengths. A
         boolean `[n]` marks the real rows. By default, a Keras model's own masks are
-        used, and the padding that Jraph adds to a batch of graphs is masked.
+        used, as is the `attention_mask` that a PyTorch module is given, and the padding
+        that Jraph adds to a batch of graphs is masked.
       call: Maps `(model, *args, **kwargs)` to the logits, if a plain call does not.
         Use it to pass a flag, to pick among outputs, or to call another method:
         `lambda model, x: model(x, train=False)`. For an embedding model, which has no
         logits, it calls the model and returns None.
       batch_size: Outside `jit`, pad the rows to a few sizes and run at most this many
         at a time, so that new sizes compile nothing and memory stays level. Every array
-        argument must have the batch first.
+        argument must have the batch first. A PyTorch module's rows are not padded, and
+        may be a list of texts.
 
     Returns:
       A compiled function that takes the arguments of the model, or of `call`, and runs
       one forward pass. It is also a pytree that holds a copy of the weights, so
-      it can be closed over or passed to a jitted function.
+      it can be closed over or passed to a jitted function. For a PyTorch module, it
+      is a plain function that runs the module itself, and gives NumPy arrays.
 
     Raises:
       ValueError: For a bad setting. Those that depend on the inputs, such as a wrong
@@ -78,13 +83,16 @@ def capture(
             "`mask` must be a function of the call's arguments, such as "
             "mask=lambda tokens: tokens != 0."
         )
-    # A training step may donate the model's own buffers, or write to them.
-    weights = [jnp.array(x, copy=True) for x in adapter.weights]
     settings = forward.Settings(
         adapter._replace(weights=[]), patterns, pool_function, mask, widths
     )
+    options = forward.Options(batch_size=batch_size)
+    if adapters.is_pytorch(model):
+        return _pytorch().Forward(settings, options)
+    # A training step may donate the model's own buffers, or write to them.
+    weights = [jnp.array(x, copy=True) for x in adapter.weights]
     run = jax.jit(functools.partial(forward.run, settings), static_argnums=(0, 1))
-    return forward.Forward(weights, run, forward.Options(batch_size=batch_size))
+    return forward.Forward(weights, run, options)
 
 
 def list_layers(
@@ -94,7 +102,9 @@ def list_layers(
     inputs: Any,
     call: Callable[..., Any] | None = None,
 ) -> dict[str, tuple[int, ...]]:
-    """Each layer's name and unpooled shape, in the order computed. Computes nothing.
+    """Each layer's name and unpooled shape, in the order computed.
+
+    A PyTorch module is run once. For a JAX model nothing is computed.
 
     A name is the module's path, such as `blocks/0/norm`. It ends in `#0`, `#1` and so
     on if the module is called more than once, in `@0`, `@1` and so on for the steps of
@@ -105,14 +115,21 @@ def list_layers(
       model: As for `capture`.
       variables: As for `capture`.
       inputs: A batch, or a tuple of positional arguments. `jax.ShapeDtypeStruct` may
-        stand for an array.
+        stand for a JAX model's array.
       call: As for `capture`.
     """
     adapter = adapters.adapt(model, variables, call)
     args = inputs if isinstance(inputs, tuple) else (inputs,)
-    traced = forward.trace(adapter, adapter.weights, *arrays.split((args, {})))
+    if adapters.is_pytorch(model):
+        traced = _pytorch().trace(adapter, args)
+    else:
+        traced = forward.trace(adapter, adapter.weights, *arrays.split((args, {})))
     found = catalogue(traced.graph).outputs
     return {name: layer.value.shape for name, layer in found.items()}
+
+
+def _pytorch() -> Any:
+    return importlib.import_module("jaxuq._capture.pytorch.forward")
 
 
 def _patterns(layers: str | Collection[str]) -> tuple[str, ...]:

@@ -1,21 +1,44 @@
 """Parting a pytree's arrays, which are traced, from its other leaves."""
 
+import sys
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.types import PyTree, is_tensor, native
+from jaxuq._core.types import InputError, PyTree, is_table, is_tensor, native
 
 
 def is_array(leaf: Any) -> bool:
     """Whether `leaf` is an array, or stands for one."""
     kinds = jax.Array | jax.Ref | np.ndarray | jax.ShapeDtypeStruct
-    return isinstance(leaf, kinds) or is_tensor(leaf)
+    return isinstance(leaf, kinds) or is_tensor(leaf) or is_table(leaf)
+
+
+def namespace(x: Any) -> Any:
+    """The functions for `x`: PyTorch's for a tensor, and otherwise JAX's."""
+    return sys.modules["torch"] if is_tensor(x) else jnp
+
+
+def _numbers(table: Any) -> np.ndarray:
+    """A table's values. Columns of mixed types become floats, with NaN in gaps."""
+    values = np.asarray(table.to_numpy())
+    if values.dtype.kind in "biufc":
+        return values
+    try:
+        return table.to_numpy(dtype=np.float32, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The {type(table).__name__} must hold numbers alone ({error}). Encode its "
+            "other columns as you did for training."
+        ) from error
 
 
 def plain(x: Any) -> Any:
-    """A mutable reference's present value, or an array as JAX reads it."""
+    """A mutable reference's present value, or an array or table as JAX reads it."""
+    if is_table(x):
+        return _numbers(x)
     return x[...] if isinstance(x, jax.Ref) else native(x)
 
 

@@ -55,6 +55,12 @@ class Batch(NamedTuple):
             return [0] if shape and shape[0] == self.size else []
         return [i for i, length in enumerate(shape) if _divides(self.size, length)]
 
+    @property
+    def on_one_device(self) -> "Batch":
+        """The same, with axes that show a device's share of the rows, or more."""
+        share = self.size // jax.device_count() if self.probed else self.size
+        return self._replace(size=share)
+
     def matches(self, probed: Sequence[int], real: Sequence[int]) -> bool:
         """Whether `real` is the shape `probed` with the real rows, perhaps squeezed."""
         axes = self.axes(probed) if self.probed else []
@@ -66,7 +72,9 @@ class Batch(NamedTuple):
     def locate(self, value: Value) -> BatchAxis | None:
         """Where `value` has one row for each input, if it does."""
         axes = self.axes(value.shape)
-        if len(axes) != 1 or not (self.probed or self._is_plain(value)):
+        if len(axes) != 1 or value.grouped:
+            return None
+        if not (self.probed or self._is_plain(value)):
             return None
         length = value.shape[axes[0]] // self.size if self.probed else 1
         outside = 1 if length == 1 else self._outside(value)

@@ -22,6 +22,7 @@ from jaxuq._capture import (
 )
 from jaxuq._capture.adapters.adapter import Adapter
 from jaxuq._capture.inputs import layer as input_layer
+from jaxuq._capture.inputs.uses import Use
 from jaxuq._capture.layers import head, selection
 from jaxuq._capture.layers.catalogue import LOGITS_INPUT, Catalogue, catalogue
 from jaxuq._capture.layers.products import Layer
@@ -46,6 +47,10 @@ class Options(NamedTuple):
 
     widths: tuple[tuple[str, int], ...] | None = None
     batch_size: int | None = None
+
+    def only(self, widths: Mapping[str, int], batch_size: int | None) -> "Options":
+        """Those for a guard that reads these layers."""
+        return Options(tuple(widths.items()), batch_size or self.batch_size)
 
 
 class Doubts(NamedTuple):
@@ -89,8 +94,9 @@ class Forward:
 
     def _only(self, widths: Mapping[str, int], batch_size: int | None) -> "Forward":
         """The same function, but computing just these layers. For `guard`."""
-        options = Options(tuple(widths.items()), batch_size or self._options.batch_size)
-        return dataclasses.replace(self, _options=options)
+        return dataclasses.replace(
+            self, _options=self._options.only(widths, batch_size)
+        )
 
 
 class Settings(NamedTuple):
@@ -109,6 +115,16 @@ class Settings(NamedTuple):
     widths: Mapping[str, int]
     graph_type: type[graph.Graph] = graph.Graph
     find_head: Callable[[graph.Graph], head.Head] = head.find
+
+    def under(self, options: Options) -> "Settings":
+        """The same, with the layers that a guard wants."""
+        settings = self
+        if options.widths is not None:
+            widths = dict(options.widths)
+            settings = settings._replace(patterns=(*widths,), widths=widths)
+        if settings.pool not in pooling.PLAIN:  # The user's own may change the widths.
+            settings = settings._replace(widths={})
+        return settings
 
 
 # Each may offer other settings, where the layers are not those that were asked for.
@@ -165,17 +181,34 @@ def run(
     inputs: list[jax.Array],
 ) -> tuple[Activations, Doubts, Tag]:
     """One forward pass, and its `Usage` of weights. The first three are static."""
-    if options.widths is not None:
-        widths = dict(options.widths)
-        settings = settings._replace(patterns=(*widths,), widths=widths)
-    if settings.pool not in pooling.PLAIN:  # The user's own may change the widths.
-        settings = settings._replace(widths={})
+    settings = settings.under(options)
     read = functools.partial(_read, options.batch_size, arguments, weights, inputs)
     real, reader = _with_layers(read, settings)
+    given = masks.given(settings.mask, arguments, inputs, reader.batch, reader.segments)
+    plan = planned(settings, options, real, reader, given)
+    evaluate = functools.partial(evaluation.evaluate, real.program, weights + inputs)
+    found = collection.collect(plan, evaluate, inputs)
+    if uses := input_uses(settings.patterns, plan, inputs, given.positions):
+        x = input_layer.of(uses, inputs, given.positions)
+        found = dataclasses.replace(found, layers={**found.layers, INPUT_LAYER: x})
+    usage = None
+    if options.widths is None:  # A guard compares no weights.
+        values = [reader.value(name, part) for (name, _), part in plan.parts.items()]
+        usage = provenance.usage(real.program, real.graph, values)
+    return found, _doubts(given, found, settings.pool is not None), Tag(usage)
+
+
+def planned(
+    settings: Settings,
+    options: Options,
+    real: Trace,
+    reader: Reader,
+    given: masks.Masks,
+) -> collection.Plan:
+    """Chooses the layers, and checks that they can be pooled and keep rows apart."""
     named = None
     if (patterns := settings.patterns) is not None:
         named = [k for x in patterns for k in selection.matching(reader.known, x)]
-    given = masks.given(settings.mask, arguments, inputs, reader.batch, reader.segments)
     output = _output(real, reader, settings.pool is not None)
     leading: pooling.Shape = (reader.batch.rows,)
     if settings.pool is None:
@@ -190,30 +223,31 @@ def run(
         shapes = {name: parts[0].shape for name, parts in chosen.items()}
         pooling.check_masks(shapes, given.positions)
     _check_rows(reader, chosen, settings.adapter.advice)
-    evaluate = functools.partial(evaluation.evaluate, real.program, weights + inputs)
-    plan = collection.Plan(reader, chosen, output, settings.pool, leading, given)
-    found = collection.collect(plan, evaluate, inputs)
-    if (x := _input(settings.patterns, plan, inputs)) is not None:
-        found = dataclasses.replace(found, layers={**found.layers, INPUT_LAYER: x})
-    usage = None
-    if options.widths is None:  # A guard compares no weights.
-        values = [reader.value(name, part) for (name, _), part in plan.parts.items()]
-        usage = provenance.usage(real.program, real.graph, values)
-    return found, _doubts(given, found, settings.pool is not None), Tag(usage)
+    return collection.Plan(reader, chosen, output, settings.pool, leading, given)
 
 
-def _input(
-    patterns: tuple[str, ...] | None, plan: collection.Plan, inputs: list[jax.Array]
-) -> jax.Array | None:
-    """The layer `input`, if it is wanted and the model has none of its own so named."""
+def input_uses(
+    patterns: tuple[str, ...] | None,
+    plan: collection.Plan,
+    inputs: list[Any],
+    given: list[Any],
+) -> list[Use]:
+    """What the layer `input` holds, if it is wanted and no module has that name."""
     named = INPUT_LAYER in (patterns or ())
     if plan.reader.known.parts(INPUT_LAYER) or not (named or patterns is None):
-        return None
+        return []
     if len(plan.leading) == 1:
-        return input_layer.of(plan.reader, inputs, plan.masks.positions, named=named)
+        return input_layer.usable(plan.reader, inputs, given, named=named)
     if named:
         raise input_layer.missing()
-    return None
+    return []
+
+
+def check_patterns(layers: Catalogue, patterns: tuple[str, ...] | None) -> None:
+    """Refuses a pattern that names no layer."""
+    wanted = [x for x in patterns or () if x != INPUT_LAYER]
+    if missing := selection.unmatched(layers, wanted):
+        raise selection.no_match(layers, missing[0])
 
 
 def _with_layers(
@@ -228,8 +262,7 @@ def _with_layers(
                 again, found = read(other)
                 if not selection.unmatched(found.known, patterns):
                     settings, real, reader = other, again, found
-    if missing := selection.unmatched(reader.known, patterns):
-        raise selection.no_match(reader.known, missing[0])
+    check_patterns(reader.known, settings.patterns)
     return real, reader
 
 
@@ -246,27 +279,44 @@ def _read(
         trace, adapter, weights, arguments, graph_type=settings.graph_type
     )
     real = traced(inputs)
-    if not real.graph.outputs or not (
-        real.output is None or arrays.is_array(real.output)
-    ):
-        raise _not_logits(real)
-
-    def check(probe: batch.Batch) -> None:
-        independence.check(probe, probe.graph.outputs, adapter.advice)
-
-    rows = batch.find(lambda probe: traced(probe).graph, inputs, real.graph, check)
-    if not rows.graph.outputs[0].shape:
-        raise _not_logits(real)
+    rows = find_batch(lambda probe: traced(probe).graph, inputs, real, adapter.advice)
     segments = Segments(real.graph, rows.rows)
     if batch_size and segments:
         raise InputError(
             "Graphs that are joined in one batch cannot be cut into chunks. Drop "
             "`batch_size`, and pad each batch to one of a few sizes."
         )
-    if batch_size and any(x.ndim and rows.axes(x.shape) != [0] for x in rows.inputs):
-        raise InputError(padding.ROWS_FIRST)
+    if batch_size:
+        check_rows_are_first(rows)
     known, found = (catalogue(x, settings.find_head) for x in (rows.graph, real.graph))
     return real, Reader(known, found, rows, segments, adapter.channels, settings.widths)
+
+
+def find_batch(
+    traced: Callable[[list[Any]], graph.Graph],
+    inputs: list[Any],
+    real: Trace,
+    advice: str,
+) -> batch.Batch:
+    """A trace that shows the batch, of a model that returns logits or nothing."""
+    if not real.graph.outputs or not (
+        real.output is None or arrays.is_array(real.output)
+    ):
+        raise _not_logits(real)
+
+    def check(probe: batch.Batch) -> None:
+        independence.check(probe, probe.graph.outputs, advice)
+
+    rows = batch.find(traced, inputs, real.graph, check)
+    if not rows.graph.outputs[0].shape:
+        raise _not_logits(real)
+    return rows
+
+
+def check_rows_are_first(rows: batch.Batch) -> None:
+    """Refuses inputs that cannot be cut into chunks."""
+    if any(x.ndim and rows.axes(x.shape) != [0] for x in rows.inputs):
+        raise InputError(padding.ROWS_FIRST)
 
 
 def _not_logits(real: Trace) -> InputError:

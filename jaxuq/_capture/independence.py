@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxuq._capture import segments
@@ -17,12 +18,14 @@ _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod"}
 _REDUCTIONS |= {"argmax", "argmin"}
 _CUMULATIVE = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 _ALONG_AN_AXIS = dict.fromkeys([*_CUMULATIVE, "top_k"], "axis") | {"sort": "dimension"}
+_COLLECTIVES = ("psum", "pmax", "pmin")
 _SPREADING = ("add", "sub", "mul", "div", "dot_general", "broadcast_in_dim")
 
 
 def warn_if_in_doubt(batch: Batch, values: list[Value], has_segments: bool) -> None:
     """Warns if the batch was not found, or if `values` depend on counts over it."""
-    if not batch.probed and not has_segments:  # Those are often of a fixed number.
+    has_adjacency = any(x.shape == (batch.rows,) * 2 for x in batch.graph.inputs)
+    if not (batch.probed or has_segments or has_adjacency):  # A graph has one size.
         checks.warn(
             f"The model runs on {batch.rows} rows but on no other number, so each "
             "layer's first axis is taken for the batch, and rows are not checked to be "
@@ -131,7 +134,10 @@ def _counting(batch: Batch, values: list[Value]) -> str | None:
 
 def _along(batch: Batch, equation: Any) -> bool:
     name, params = equation.primitive.name, equation.params
+    batch = batch.on_one_device  # As shapes are inside `shard_map`
     rows = [batch.axes(getattr(x.aval, "shape", ())) for x in equation.invars]
+    if name == "shard_map":
+        return _adds_shards(batch, equation, rows)
     if name == "scan":
         return bool(
             batch.axes([params["length"]]) and equations.count_carried(equation)
@@ -151,8 +157,24 @@ def _along(batch: Batch, equation: Any) -> bool:
     return bool({*axes} & {*rows[0]})
 
 
+def _adds_shards(batch: Batch, shard_map: Any, rows: list[list[int]]) -> bool:
+    """Whether it reduces floats with rows over the devices that share the batch."""
+    specs = zip(shard_map.params["in_specs"], rows, strict=True)
+    named = [x for spec, axes in specs for i, x in enumerate(spec) if i in axes]
+    devices = set(jax.tree.leaves(named))
+    return any(
+        inner.primitive.name.startswith(_COLLECTIVES)
+        and not devices.isdisjoint(inner.params["axes"])
+        and batch.axes(inner.invars[0].aval.shape)
+        and _is_float(inner)
+        for inner in equations.nested(shard_map)
+    )
+
+
 def _is_float(equation: Any) -> bool:
     """Whether it works on floats: in its first operand, or in a scan's carry."""
+    if equation.primitive.name == "shard_map":
+        return True
     atoms = equation.invars[:1]
     if equation.primitive.name == "scan":
         atoms = equation.outvars[: equations.count_carried(equation)]

@@ -1,11 +1,10 @@
 """Bringing a layer to `[n, ..., width]`, whatever order the model keeps its axes in."""
 
 import math
-from typing import NamedTuple
-
-import jax
+from typing import Any, NamedTuple
 
 from jaxuq._capture.adapters.adapter import Channels
+from jaxuq._capture.arrays import namespace
 from jaxuq._capture.batch import Batch, BatchAxis
 from jaxuq._capture.layers.products import Layer
 from jaxuq._capture.program.channels import UNKNOWN
@@ -17,16 +16,31 @@ class Layout(NamedTuple):
     """A reshape that unfolds the batch, a transpose, and a reshape to `shape`.
 
     `positions` has the source of each axis between the rows and the features, or None
-    for one that was folded into the batch.
+    for one that was folded into the batch. `rows` and `features` are the source's axes.
     """
 
     unfolded: tuple[int, ...]
     order: tuple[int, ...]
     shape: tuple[int, ...]
     positions: tuple[int | None, ...] = ()
+    rows: BatchAxis = BatchAxis(0)
+    features: tuple[int, ...] = ()
 
-    def apply(self, x: jax.Array) -> jax.Array:
-        return x.reshape(self.unfolded).transpose(self.order).reshape(self.shape)
+    def apply(self, x: Any) -> Any:
+        x, places = x.reshape(self.unfolded), tuple(range(len(self.order)))
+        return namespace(x).moveaxis(x, self.order, places).reshape(self.shape)
+
+    def resized(self, shape: tuple[int, ...], count: int) -> "Layout":
+        """The layout of the same layer in another pass, which has `count` rows."""
+        axis, (outside, inside) = self.rows
+        folded = shape[axis] // max(count, 1)
+        if inside > 1:
+            inside = folded // outside
+        elif outside > 1:
+            outside = folded
+        return _arranged(
+            shape, self.features, BatchAxis(axis, (outside, inside)), count
+        )
 
 
 def no_rows(name: str, value: Value, batch: Batch) -> InputError:
@@ -51,9 +65,14 @@ def of(
 
     A saved detector's `width` picks the axis that was taken for channels in its fit.
     """
-    shape = layer.value.shape
     found = layer.features or [_channel_axis(layer.value, rows.axis, channels, width)]
-    features = [i for i in found if i != rows.axis]
+    features = tuple(i for i in found if i != rows.axis)
+    return _arranged(layer.value.shape, features, rows, count)
+
+
+def _arranged(
+    shape: tuple[int, ...], features: tuple[int, ...], rows: BatchAxis, count: int
+) -> Layout:
     # Each axis as its lengths, of which a folded batch has several.
     parts = {(i, 0): length for i, length in enumerate(shape)}
     parts[rows.axis, 0] = count
@@ -69,6 +88,8 @@ def of(
         order=tuple(map(axes.index, [(rows.axis, 0), *middle, *last])),
         shape=(count, *(parts[axis] for axis in middle), length),
         positions=tuple(None if side else axis for axis, side in middle),
+        rows=rows,
+        features=features,
     )
 
 

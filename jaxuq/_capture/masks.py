@@ -67,7 +67,7 @@ def given(
 
 def reversed_along(mask: jax.Array, turned: Sequence[int]) -> jax.Array:
     """The mask of a layer that has these axes in reverse."""
-    return jnp.flip(mask, [axis for axis in turned if axis < mask.ndim])
+    return arrays.namespace(mask).flip(mask, [i for i in turned if i < mask.ndim])
 
 
 def warn_of_padding(batch: Batch, positions: Mapping[str, Sequence[Axis]]) -> None:

@@ -10,28 +10,33 @@ import numpy as np
 
 from jaxuq._capture import arrays
 from jaxuq._core.checks import check_mask, warn
-from jaxuq._core.types import Array, InputError, is_tensor
+from jaxuq._core.types import Array, InputError, is_remote, is_tensor
 
 Shape = tuple[int, ...]
 # From `[n, positions, width]`, zero where padded, and `[n, positions]` to `[n, width]`.
 Pool = Callable[[jax.Array, jax.Array], jax.Array]
 
 
+# These four also take PyTorch's tensors, which are then pooled on their own device.
 def _mean(x: jax.Array, real: jax.Array) -> jax.Array:
-    return x.sum(1) / jnp.maximum(real.sum(1, keepdims=True, dtype=x.dtype), 1)
+    return x.sum(1) / real.sum(1, keepdims=True, dtype=x.dtype).clip(min=1)
 
 
 def _max(x: jax.Array, real: jax.Array) -> jax.Array:
-    largest = jnp.where(real[..., None], x, -jnp.inf).max(1)
-    return jnp.where(real.any(1, keepdims=True), largest, 0)
+    xp = arrays.namespace(x)
+    largest = xp.amax(xp.where(real[..., None], x, -math.inf), 1)
+    return xp.where(real.any(1, keepdims=True), largest, 0)
 
 
 def _first(x: jax.Array, real: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(x, real.argmax(1)[:, None, None], axis=1)[:, 0]
+    xp = arrays.namespace(x)
+    take = jnp.take_along_axis if xp is jnp else xp.take_along_dim
+    return take(x, xp.where(real, 1, 0).argmax(1)[:, None, None], 1)[:, 0]
 
 
 def _last(x: jax.Array, real: jax.Array) -> jax.Array:
-    return _first(x[:, ::-1], real[:, ::-1])
+    flip = arrays.namespace(x).flip
+    return _first(flip(x, (1,)), flip(real, (1,)))
 
 
 _POOLS: dict[str, Pool] = {"mean": _mean, "max": _max, "first": _first, "last": _last}
@@ -68,8 +73,8 @@ def pool(
       x: One layer. One of `[n, width]` is kept as it is.
       mask: `[n, positions]`, true for real tokens and false for padding.
       how: As `pool` in `capture`.
-      channel_axis: The axis with the features, by default the last. It must be given
-        for a PyTorch tensor of over three axes: 1 for `[n, channels, height, width]`.
+      channel_axis: The axis with the features, by default the last. Give it for a
+        PyTorch tensor, unless `mask` shows it: 1 for `[n, channels, ...]`.
 
     Examples:
       >>> pool(jnp.array([[[1.0], [3.0], [jnp.nan]]]), jnp.array([[1, 1, 0]])).tolist()
@@ -77,8 +82,8 @@ def pool(
       >>> pool(jnp.ones((4, 64, 8, 8)), channel_axis=1).shape
       (4, 64)
     """
-    function, layer = resolve(how), _channels_last(x, channel_axis)
     masks = [] if mask is None else [jnp.asarray(arrays.plain(mask))]
+    function, layer = resolve(how), _channels_last(x, channel_axis, masks)
     check_masks({"x": layer.shape}, masks)
     for given in masks:
         check_mask(given)
@@ -86,7 +91,26 @@ def pool(
     return pool_layer("x", layer, function, masks)
 
 
-def _channels_last(x: Any, axis: int | None) -> jax.Array:
+def _channels_of_tensor(shape: Shape, masks: Sequence[jax.Array]) -> int:
+    """PyTorch has them first in a map and last in a sequence. A mask tells which."""
+    for mask in masks:
+        if mask.shape == shape[:-1]:
+            return -1
+        if mask.shape == (shape[0], *shape[2:]):
+            return 1
+    message = (
+        f"Say where the channels of this PyTorch map, {shape}, are: pass "
+        "channel_axis=1 for [n, channels, ...], or -1 if they are last, as a "
+        "transformer's are."
+    )
+    if len(shape) > 3:
+        raise InputError(message)
+    if not masks:
+        warn(f"{message} The last axis is taken for them.")
+    return -1
+
+
+def _channels_last(x: Any, axis: int | None, masks: Sequence[jax.Array]) -> jax.Array:
     if not arrays.is_array(x) and (
         isinstance(x, Mapping) or any(map(arrays.is_array, jax.tree.leaves(x)))
     ):
@@ -98,12 +122,8 @@ def _channels_last(x: Any, axis: int | None) -> jax.Array:
     if layer.ndim < 2:
         raise InputError(f"`x` has shape {layer.shape}, but must be [n, ..., width].")
     if axis is None:
-        if is_tensor(x) and layer.ndim > 3:
-            raise InputError(
-                f"Say where the channels of this PyTorch map, {layer.shape}, are: pass "
-                "channel_axis=1 for [n, channels, height, width], or -1 if last."
-            )
-        return layer
+        is_in_doubt = is_tensor(x) and layer.ndim > 2
+        axis = _channels_of_tensor(layer.shape, masks) if is_in_doubt else -1
     if not isinstance(axis, int | np.integer) or not 0 < abs(axis) < layer.ndim:
         raise InputError(
             f"`channel_axis` must be an axis of {layer.shape} other than the first, "
@@ -117,9 +137,9 @@ def blank_rows(mask: jax.Array) -> jax.Array:
     return ~mask.any(tuple(range(1, mask.ndim)))
 
 
-def warn_of_blank_rows(blank: jax.Array) -> None:
+def warn_of_blank_rows(blank: Array) -> None:
     """Warns of rows that are pooled from nothing, where they can be read."""
-    if isinstance(blank, jax.core.Tracer) or not blank.is_fully_addressable:
+    if is_remote(blank):
         return
     if len(rows := np.flatnonzero(blank)):
         warn(
@@ -131,9 +151,10 @@ def warn_of_blank_rows(blank: jax.Array) -> None:
 
 def as_real(x: jax.Array) -> jax.Array:
     """`x` in float32. Complex features become real parts and then imaginary parts."""
-    if jnp.iscomplexobj(x):
-        x = jnp.concatenate([x.real, x.imag], -1)
-    return x.astype(jnp.float32)
+    xp = arrays.namespace(x)
+    if "complex" in str(x.dtype):
+        x = xp.concatenate([x.real, x.imag], -1)
+    return xp.asarray(x, dtype=xp.float32)
 
 
 def check_masks(shapes: Mapping[str, Shape], masks: Sequence[jax.Array]) -> None:
@@ -171,13 +192,14 @@ def real_positions(name: str, shape: Shape, masks: Sequence[jax.Array]) -> jax.A
             f"Have `mask` return a list that also holds one of shape {shape[:-1]}, "
             "or choose other layers."
         )
-    mask, *others = sorted(fitting, key=jnp.ndim, reverse=True)
+    mask, *others = sorted(fitting, key=lambda x: -x.ndim)
     if others and others[0].ndim == mask.ndim:
         raise InputError(
             f"Two masks of shape {mask.shape} fit layer {name!r}, so either could be "
             "meant. Capture each sequence's layers separately, with its own mask."
         )
-    return jax.lax.broadcast_in_dim(mask.astype(bool), shape[:-1], range(mask.ndim))
+    real = (mask != 0).reshape(*mask.shape, *[1] * (len(shape) - 1 - mask.ndim))
+    return arrays.namespace(mask).broadcast_to(real, shape[:-1])
 
 
 def pool_layer(
@@ -188,8 +210,16 @@ def pool_layer(
     if x.ndim == 2:
         return x
     rows, positions, width = x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]
-    real = real_positions(name, x.shape, masks).reshape(rows, positions)
-    x = jnp.where(real[..., None], x.reshape(rows, positions, width), 0)
+    xp, shape, x = (
+        arrays.namespace(x),
+        tuple(x.shape),
+        x.reshape(rows, positions, width),
+    )
+    if masks:
+        real = real_positions(name, shape, masks).reshape(rows, positions)
+        x = xp.where(real[..., None], x, 0)
+    else:
+        real = xp.ones_like(x[..., 0], dtype=bool)
     pooled = pool(x, real)
     if pooled.ndim != 2 or pooled.shape[0] != rows:
         raise InputError(

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
-from jaxuq._capture import pooling
+from jaxuq._capture import arrays, pooling
 from jaxuq._capture.layers import selection
 from jaxuq._capture.layers.catalogue import LOGITS_INPUT
 from jaxuq._capture.pooling import Shape
@@ -69,9 +68,10 @@ def choose(
 
 def aligned(x: jax.Array, leading: Shape) -> jax.Array:
     """`[n, ..., width]` with the `leading` axes: averaged over more, or repeated."""
-    x = x.mean(tuple(range(len(leading), x.ndim - 1)))
-    x = jnp.expand_dims(x, range(x.ndim - 1, len(leading)))
-    return jnp.broadcast_to(x, (*leading, x.shape[-1]))
+    if more := tuple(range(len(leading), x.ndim - 1)):
+        x = x.mean(more)
+    x = x.reshape(*x.shape[:-1], *[1] * (len(leading) + 1 - x.ndim), x.shape[-1])
+    return arrays.namespace(x).broadcast_to(x, (*leading, x.shape[-1]))
 
 
 def mask(leading: Shape, masks: Sequence[jax.Array]) -> jax.Array:

@@ -70,6 +70,5 @@ def joined(own: Fingerprint | None, used: Usage | None) -> Fingerprint | None:
     """The fingerprint of the model's `own` weights and its constants, if it has any."""
     if own is None or used is None:
         return None
-    parts = zip(own._replace(roles=used.roles), used.constants, strict=True)
-    found = Fingerprint(*map(np.concatenate, parts))
+    found = weights.concatenated([own._replace(roles=used.roles), used.constants])
     return found if (found.roles != weights.UNUSED).any() else None

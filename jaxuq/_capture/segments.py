@@ -21,15 +21,19 @@ class Link(NamedTuple):
 
     Attributes:
       node: A scatter, a gather, or a product with one-hot ids.
-      ids: Its indices, `[elements, ..., 1]`, or the one-hot matrix.
-      source: The axis of `ids` that has the elements.
+      ids: Its indices, `[elements, ..., columns]`, the one-hot matrix, or the sizes.
+      source: The axis that has the elements.
       target: The axis that they point into.
+      column: The column of the indices that points there.
+      by_sizes: Whether the node picks one element of each run, by the runs' sizes.
     """
 
     node: Node
     ids: Value
     source: Axis
     target: Axis
+    column: int = 0
+    by_sizes: bool = False
 
     @property
     def length(self) -> int:
@@ -38,14 +42,17 @@ class Link(NamedTuple):
 
     @property
     def pools(self) -> bool:
-        return self.node.name != "gather"
+        return self.by_sizes or self.node.name != "gather"
 
     def read(self, ids: jax.Array) -> jax.Array:
         """Each element's place in the target, or `length` if the model drops it."""
+        if self.by_sizes:
+            elements = jnp.arange(self.source[0].shape[self.source[1]])
+            return jnp.searchsorted(jnp.cumsum(ids), elements, side="right")
         if self.node.name == "dot_general":
             hot = jnp.moveaxis(ids, self.source[1], 0) != 0
             return jnp.where(hot.any(1), hot.argmax(1), self.length)
-        ids = ids[:, 0].astype(jnp.int32)
+        ids = ids[..., self.column].ravel().astype(jnp.int32)
         if self.node.params["mode"] == jax.lax.GatherScatterMode.CLIP:
             return ids.clip(0, self.length - 1)
         return jnp.where((ids >= 0) & (ids < self.length), ids, self.length)
@@ -69,11 +76,38 @@ def links(graph: Graph) -> Iterator[Link]:
             moved = [*updates, table][0]
             into = numbers.scatter_dims_to_operand_dims if updates else None
             into = into or numbers.start_index_map
-            is_list = len(ids.shape) == 2 or (len(ids.shape) > 2 and not updates)
             is_given = not ids.depth and not numbers.operand_batching_dims
-            moves_floats = moved.is_data and moved.is_float
-            if is_list and is_given and moves_floats and len(into) == 1:
+            if not (is_given and moved.is_data and moved.is_float):
+                continue
+            if updates and (column := _beside_buckets(ids)) is not None:
+                yield Link(node, ids, (ids, 1), (table, into[column]), column)
+            elif len(into) > 1:
+                continue
+            elif not updates and (sizes := _summed_sizes(graph, ids)):
+                yield Link(node, sizes, (table, into[0]), (ids, 0), by_sizes=True)
+            elif len(ids.shape) == 2 or (len(ids.shape) > 2 and not updates):
                 yield Link(node, ids, (ids, 0), (table, into[0]))
+
+
+def _beside_buckets(ids: Value) -> int | None:
+    """The column with the given ids, if the other numbers `bucket_size`'s buckets."""
+    node = ids.source
+    if len(ids.shape) != 3 or ids.shape[::2] != (1, 2) or node is None:
+        return None
+    given = [i for i, column in enumerate(node.operands) if column.is_data]
+    return given[0] if node.name == "concatenate" and len(given) == 1 else None
+
+
+def _summed_sizes(graph: Graph, ids: Value) -> Value | None:
+    """The input whose running sum gives one index for each of its elements."""
+    if len(ids.shape) != 2 or not graph.is_from_lists(ids):
+        return None
+    nodes = graph.needed_by([ids])
+    if any(x.name.startswith("scatter") or x.name == "gather" for x in nodes):
+        return None  # As in `jnp.repeat`, which gives an index for each node.
+    summed = {i for x in nodes if x.name == "cumsum" for i in x.operands[0].inputs}
+    sizes = [graph.inputs[number] for number in summed]
+    return sizes[0] if [x.shape for x in sizes] == [ids.shape[:1]] else None
 
 
 class Segments:

@@ -5,6 +5,7 @@ or `jit`. A tap is instead an equation with no result, which JAX carries through
 transformations and `graph` then reads.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,10 @@ INPUT, MASK = ":input", ":mask"
 # True while a capture traces. It is part of the key of JAX's tracing caches, so that a
 # jitted function has one program with taps and one without.
 tapping = jax.make_user_context(default_value=False)
+
+# What hears calls of `tap` while a PyTorch module is traced.
+listener: contextvars.ContextVar[Callable[[str, PyTree], None] | None]
+listener = contextvars.ContextVar("listener", default=None)
 
 _INFERENCE = {"deterministic": True, "use_running_average": True, "inference": True}
 
@@ -111,7 +116,9 @@ def tap(name: str, x: PyTree) -> PyTree:
             "Call tap(name, x) with the name first: a string that is not empty and "
             f"does not end in {INPUT!r}."
         )
-    if tapping.value:
+    if hear := listener.get():
+        hear(name, x)
+    elif tapping.value:
         operands = _floats(x)
         tap_p.bind(*operands.values(), site=Site(name, tuple(operands), marked=True))
     return x

@@ -1,10 +1,11 @@
 """The data that every part of the library passes around."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Array = jax.Array | np.ndarray
@@ -28,6 +29,11 @@ class FewRowsWarning(InputWarning):
 def is_tensor(x: Any) -> bool:
     """Whether `x` is a PyTorch tensor, told without importing PyTorch."""
     return hasattr(type(x), "detach") and hasattr(x, "numpy")
+
+
+def is_table(x: Any) -> bool:
+    """Whether `x` is a DataFrame or a Series, told without importing their library."""
+    return hasattr(type(x), "to_numpy")
 
 
 def _is_foreign(x: Any) -> bool:
@@ -90,6 +96,8 @@ class Activations:
       >>> rows = Activations({"hidden": np.zeros((5, 8))}, logits=np.zeros((5, 3)))
       >>> rows[:2].layers["hidden"].shape
       (2, 8)
+      >>> len(Activations.concatenate([rows, rows[:2]]))
+      7
     """
 
     layers: Mapping[str, Array]
@@ -135,6 +143,78 @@ class Activations:
         logits, mask = (x if x is None else x[rows] for x in (self.logits, self.mask))
         layers = {name: x[rows] for name, x in self.layers.items()}
         return Activations(layers, logits, mask, fingerprint_of(self))
+
+    def __len__(self) -> int:
+        """The number of inputs, `n`, with any that `mask` marks as padding."""
+        return jax.tree.leaves((dict(self.layers), self.logits))[0].shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # Even with no rows, so that `if held_out` asks only if it is None.
+
+    @staticmethod
+    def concatenate(batches: Iterable["Activations"]) -> "Activations":
+        """Joins batches into one, in order, and keeps their weights' fingerprint.
+
+        The result is in NumPy arrays, unless the batches are traced or span processes.
+        Where only some have a mask, all rows of the others are real.
+
+        Raises:
+          InputError: If the batches come from different weights, or differ in their
+            layers or shapes.
+        """
+        listed = [batches] if isinstance(batches, Activations) else list(batches)
+        if not listed or not all(isinstance(x, Activations) for x in listed):
+            raise InputError(
+                "`concatenate` takes one or more Activations, such as "
+                "forward(x) for x in batches."
+            )
+        fingerprint = _shared_fingerprint(listed)
+        _check_same_shapes(listed)
+        is_on_host = not any(map(is_remote, jax.tree.leaves(listed)))
+        join = np.concatenate if is_on_host else jnp.concatenate
+        masked = next((x.mask for x in listed if x.mask is not None), None)
+
+        def arrays(batch: Activations) -> tuple[Any, ...]:
+            mask = batch.mask
+            if mask is None and masked is not None:
+                mask = np.ones((len(batch), *masked.shape[1:]), masked.dtype)
+            return dict(batch.layers), batch.logits, mask
+
+        layers, logits, mask = jax.tree.map(lambda *x: join(x), *map(arrays, listed))
+        return Activations(layers, logits, mask, fingerprint)
+
+
+def is_remote(x: Any) -> bool:
+    """Whether the values of `x` are traced, or lie partly in other processes."""
+    return isinstance(x, jax.core.Tracer) or not getattr(
+        x, "is_fully_addressable", True
+    )
+
+
+def _shared_fingerprint(batches: list[Activations]) -> Any:
+    shared = None
+    for number, found in enumerate(map(fingerprint_of, batches)):
+        if shared is not None and shared.differs_from(found):
+            raise InputError(
+                f"The model has changed: batch {number} comes from other weights than "
+                "those before it. Compute all rows after training ends."
+            )
+        shared = shared or found
+    return shared
+
+
+def _check_same_shapes(batches: list[Activations]) -> None:
+    def shapes(batch: Activations) -> tuple[dict[str, Any], Any]:
+        layers = {name: x.shape[1:] for name, x in batch.layers.items()}
+        return layers, None if batch.logits is None else batch.logits.shape[1:]
+
+    for number, batch in enumerate(batches):
+        if shapes(batch) != shapes(batches[0]):
+            raise InputError(
+                f"A row of batch {number} has layers and logits of the shapes "
+                f"{shapes(batch)}, but one of the first has {shapes(batches[0])}. "
+                "Capture the same layers, and pad any positions to one length."
+            )
 
 
 def fingerprint_of(activations: Activations) -> Any:

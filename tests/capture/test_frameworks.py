@@ -1,5 +1,9 @@
 """Flax and Equinox models, against forward passes written out in NumPy."""
 
+import subprocess
+import sys
+import tomllib
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -19,6 +23,7 @@ from networks import (
     names,
     normal,
 )
+from support import ROOT
 
 import jaxuq
 from jaxuq._core.types import InputError
@@ -442,3 +447,41 @@ def test_equinox_attention():
     rows = jaxuq.capture(model, layers=layers, pool="first")(x)
     close(rows.layers[layers[0]] @ W2 + B2, rows.logits)
     close(rows.layers[layers[1]], x[:, 0] @ model.attention.key_proj.weight.T)
+
+
+@pytest.mark.parametrize("flag", ["deterministic", "train"])
+def test_an_nnx_module_whose_mode_only_set_view_changes(flag):
+    class Noise(nnx.Module):
+        def __init__(self):
+            self.is_on = True
+
+        def __call__(self, x):
+            return x + jax.random.normal(KEY, x.shape) if self.is_on else x
+
+    def by_deterministic(self, deterministic=None, **others):
+        self.is_on = not deterministic
+
+    def by_train(self, train=None):
+        self.is_on = train
+
+    Noise.set_view = by_train if flag == "train" else by_deterministic
+    first, last = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    model = nnx.Sequential(first, Noise(), last)
+    close(jaxuq.capture(model)(X).logits, last(first(X)))
+    assert model.layers[1].is_on
+
+
+@pytest.mark.slow
+def test_only_nnx_models_need_nnx():
+    """Flax 0.12.12 cannot import it under JAX 0.12.2."""
+    code = """if True:
+        import sys
+        sys.modules["flax.nnx"] = None
+        import flax.linen as nn, jax, numpy as np, jaxuq, jaxuq._cli.main
+
+        model, x = nn.Sequential([nn.Dense(4), nn.relu, nn.Dense(3)]), np.ones((5, 4))
+        assert len(jaxuq.capture(model, model.init(jax.random.key(0), x))(x)) == 5
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert not [x for x in project["dependencies"] if "!=" in x or "<" in x]

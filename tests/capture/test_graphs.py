@@ -1,5 +1,6 @@
 """Graphs joined in one batch, whose nodes are pooled by the model's own segments."""
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -236,3 +237,31 @@ def test_bad_input_names_the_fix():
     forward = jaxuq.capture(lambda w, x: passing(w, x)["c"], W, batch_size=32)
     with pytest.raises(InputError, match="cannot be cut into chunks"):
         names(forward, GRAPHS._replace(n_node=None, n_edge=None))
+
+
+PICKS = {
+    "first": lambda sizes: jnp.cumsum(sizes) - sizes,
+    "last": lambda sizes: jnp.cumsum(sizes) - 1,
+    "shifted": lambda sizes: jnp.cumsum(jnp.pad(sizes, (1, 0))[:-1]),
+}
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_a_graph_that_is_read_at_one_node(pick):
+    def apply(w, graphs):
+        return passing(w, graphs)["c"][PICKS[pick](graphs.n_node)] @ w["d"]
+
+    rows = jaxuq.capture(apply, W)(padded(GRAPHS, 16, 20, 6))
+    np.testing.assert_array_equal(rows.mask, np.arange(6) < 3)
+    for name in "ab":
+        close(rows.layers[name][:3], by_graph(NODES[name]))
+    close(rows.layers["logits:input"][:3], NODES["c"][PICKS[pick](GRAPHS.n_node)])
+
+
+def test_buckets_change_no_layer(monkeypatch):
+    batch = padded(GRAPHS, 16, 20, 6)
+    expected = jaxuq.capture(classify, W)(batch)
+    in_buckets = functools.partial(jax.ops.segment_sum, bucket_size=4)
+    monkeypatch.setattr(jax.ops, "segment_sum", in_buckets)
+    found = jaxuq.capture(lambda w, x: classify(w, x, in_buckets), W)(batch)
+    jax.tree.map(close, found, expected)

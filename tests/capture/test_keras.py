@@ -2,9 +2,12 @@
 
 import importlib
 import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from networks import (
     close,
@@ -179,3 +182,34 @@ def test_padding_changes_no_layer_that_runs_backwards(way):
         return forward(padded(length)).layers
 
     jax.tree.map(close, layers(3), layers(5))
+
+
+def test_a_table_is_read_as_predict_reads_it(model):
+    table = pd.DataFrame(X, columns=list("abcd"), index=[9, 7, 5, 3, 1])
+    mixed = table.assign(a=table["a"] > 0, b=pd.array([1, 2, 3, 4, 5], "Int64"))
+    forward = jaxuq.capture(model)
+    close(forward(table).logits, model.predict(table, verbose=0))
+    close(forward(mixed).logits, forward(mixed.to_numpy(np.float32)).logits)
+    close(jaxuq.capture(model, batch_size=2)(table).logits, forward(X).logits)
+    with pytest.raises(InputError, match=r"DataFrame must hold numbers.*Encode"):
+        forward(table.assign(a="text"))
+
+
+@pytest.mark.slow
+def test_layers_that_are_nnx_modules():
+    code = """if True:
+        import keras, numpy as np, jaxuq
+        from flax import nnx
+
+        layers = keras.layers
+        hidden = layers.Dense(6, "relu", name="hidden")
+        norm = layers.BatchNormalization(name="norm")
+        stack = [keras.Input((4,)), hidden, norm, layers.Dropout(0.5), layers.Dense(3)]
+        model, x = keras.Sequential(stack), np.eye(5, 4, dtype="float32")
+        assert isinstance(model, nnx.Module)
+        rows, expected = jaxuq.capture(model)(x), model(x)
+        np.testing.assert_allclose(rows.logits, expected, atol=1e-5)
+        np.testing.assert_allclose(rows.layers["norm"], norm(hidden(x)), atol=1e-5)
+    """
+    environment = os.environ | {"KERAS_NNX_ENABLED": "true"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

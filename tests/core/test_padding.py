@@ -57,8 +57,28 @@ def test_no_transfer_is_implicit(guard, size):
         assert jaxuq.score(guard, rows).shape == (size,)
 
 
-def test_rows_on_an_accelerator_are_cut_and_joined_as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(padding, "rearrange", lambda change, tree: change(tree))
+@pytest.fixture
+def on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(padding, "_is_on_cpu", lambda x: False)
+
+
+@pytest.mark.usefixtures("on_an_accelerator")
+def test_new_sizes_compile_nothing_on_an_accelerator(guard, caplog):
+    expected = np.asarray(jaxuq.score(guard, ROWS[:128]))
+    with jax.log_compiles():
+        for size in range(40, 60):
+            found = jaxuq.score(guard, jax.device_put(ROWS[:size]))
+            assert isinstance(found, jax.Array)
+            np.testing.assert_allclose(found, expected[:size], 1e-4)
+        by_position = jax.tree.map(lambda x: x[:77].reshape(7, 11, -1), ROWS)
+        assert jaxuq.score(guard, jax.device_put(by_position)).shape == (7, 11)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.usefixtures("on_an_accelerator")
+def test_large_batches_are_cut_and_joined_on_the_accelerator(monkeypatch):
+    monkeypatch.setattr(padding, "_MOST_COPIED", 0)
+    monkeypatch.setattr(jax, "device_get", None)
     found = padding.in_chunks(jnp.negative, jnp.arange(70), most=32)
     np.testing.assert_array_equal(found, -np.arange(70))
 

@@ -39,15 +39,7 @@ class Tensor:
         return self._values
 
 
-class Linear:
-    def __init__(self, *sizes):
-        self.state_dict = dict
-
-    def forward(self, x):
-        return x
-
-
-STAND_IN = types.SimpleNamespace(tensor=Tensor, nn=types.SimpleNamespace(Linear=Linear))
+STAND_IN = types.SimpleNamespace(tensor=Tensor)
 torch = (
     importlib.import_module("torch") if importlib.util.find_spec("torch") else STAND_IN
 )
@@ -86,18 +78,25 @@ def test_pooling_measures_and_captured_models():
         chex.assert_trees_all_equal(use(*map(tensor, arrays)), use(*arrays))
 
 
-def test_a_module_is_told_what_to_do():
-    for model in (module := torch.nn.Linear(4, 3), module.forward):
-        with pytest.raises(ValueError, match=r"PyTorch module.*jaxuq\.Activations"):
-            jaxuq.capture(model)
-
-
 def test_a_map_must_say_where_its_channels_are():
     x = ROUNDED.logits.reshape(4, 6, 5, 15)
     with pytest.raises(ValueError, match=r"PyTorch map.*channel_axis=1"):
         jaxuq.pool(tensor(x))
     pooled = jaxuq.pool(tensor(x), channel_axis=1)
     np.testing.assert_allclose(pooled, x.mean((2, 3)), atol=1e-5)
+
+
+def test_a_mask_shows_where_the_channels_of_three_axes_are():
+    x = ROUNDED.logits.reshape(4, 30, 15)
+    with pytest.warns(jaxuq.InputWarning, match=r"PyTorch map.*channel_axis=1"):
+        jaxuq.pool(tensor(x))
+    for axis in (1, 2):
+        real = np.ones((4, x.shape[axis]), bool)
+        found = (
+            jaxuq.pool(tensor(x), real),
+            jaxuq.pool(tensor(x), channel_axis=3 - axis),
+        )
+        np.testing.assert_allclose(found, [x.mean(axis)] * 2, atol=1e-5)
 
 
 def test_what_changes_later_leaves_the_activations_as_they_were():

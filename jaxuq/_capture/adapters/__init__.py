@@ -9,13 +9,15 @@ from typing import Any
 from jaxuq._capture.adapters.adapter import Adapter, call_model
 from jaxuq._core.types import InputError
 
-# Each adapter's file, its framework, and the classes of that framework's models.
+# Each adapter's file, its framework, and the classes of that framework's models. Keras
+# comes first, since its layers can be NNX modules too.
 _FRAMEWORKS = {
+    "keras": ("keras", ["Layer"]),
     "linen": ("flax.linen", ["Module"]),
     "nnx": ("flax.nnx", ["Module"]),
     "equinox": ("equinox", ["Module"]),
     "haiku": ("haiku", ["Transformed", "TransformedWithState"]),
-    "keras": ("keras", ["Layer"]),
+    "pytorch": ("torch.nn", ["Module"]),
 }
 
 
@@ -30,14 +32,7 @@ def _framework(model: Any) -> str | None:
 
 def _check_function(model: Any) -> None:
     """Refuses what is no function, or hides a model that is better passed itself."""
-    kind, owner = type(model).__name__, getattr(model, "__self__", model)
-    if hasattr(owner, "state_dict") and hasattr(owner, "forward"):
-        raise InputError(
-            "capture reads JAX models, and this is a PyTorch module. Run it yourself "
-            "in eval mode, take its layers from forward hooks or "
-            "output_hidden_states=True, and pass the tensors as they are: "
-            "jaxuq.Activations({'last': jaxuq.pool(hidden, mask)}, logits)."
-        )
+    kind = type(model).__name__
     if inspect.ismethod(model) and model.__name__ != "apply":
         if _framework(model.__self__):
             raise InputError(
@@ -61,13 +56,18 @@ def _check_function(model: Any) -> None:
     if not callable(model) or inspect.isclass(model):
         raise InputError(
             "Expected a function apply(params, inputs), or a model of Flax, Equinox, "
-            f"Haiku or Keras 3, not {kind}. For any other model, build "
+            f"Haiku, Keras 3 or PyTorch, not {kind}. For any other model, build "
             "jaxuq.Activations from its arrays."
         )
 
 
+def is_pytorch(model: Any) -> bool:
+    """Whether it is a PyTorch module, which is run and not compiled."""
+    return _framework(model) == "pytorch"
+
+
 def adapt(model: Any, variables: Any, call: Callable[..., Any] | None) -> Adapter:
-    """The model as a pure function and its weights."""
+    """The model as a function and its weights."""
     if call is not None and not callable(call):
         raise InputError(
             "`call` must be a function, such as lambda model, x: model.classify(x), "

@@ -12,8 +12,9 @@ from jaxuq._core.types import InputError, PyTree
 Channels = Literal["last", "traced", "first"]
 Run = Callable[[list[Any], tuple[Any, ...], dict[str, Any]], PyTree]
 
-_FLAGS = dict.fromkeys(["train", "training", "is_training"], False)
-_FLAGS |= dict.fromkeys(["deterministic", "use_running_average", "inference"], True)
+# The usual names of a flag for the mode, and its value in inference.
+FLAGS = dict.fromkeys(["train", "training", "is_training"], False)
+FLAGS |= dict.fromkeys(["deterministic", "use_running_average", "inference"], True)
 
 
 class Adapter(NamedTuple):
@@ -38,10 +39,10 @@ class Adapter(NamedTuple):
 def advice(model: Any, usual: str = "train") -> str:
     """How to pass the flag that `model` takes, or else its framework's `usual` one."""
     with contextlib.suppress(TypeError, ValueError):  # It may have no signature.
-        usual = min(_FLAGS.keys() & inspect.signature(model).parameters, default=usual)
+        usual = min(FLAGS.keys() & inspect.signature(model).parameters, default=usual)
     return (
         "Pass its flag for inference, such as "
-        f"call=lambda model, x: model(x, {usual}={_FLAGS[usual]})."
+        f"call=lambda model, x: model(x, {usual}={FLAGS[usual]})."
     )
 
 

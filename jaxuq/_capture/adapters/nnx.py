@@ -1,5 +1,6 @@
 """Flax NNX models, tapped on a copy."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,17 @@ import jax
 from flax import nnx
 
 from jaxuq._capture import arrays, taps
-from jaxuq._capture.adapters.adapter import Adapter, advice
+from jaxuq._capture.adapters.adapter import FLAGS, Adapter, advice
 from jaxuq._core.types import InputError, PyTree
+
+
+def _view_for_inference(module: nnx.Module) -> None:
+    """Gives `set_view` the flags that it takes, as `nnx.view` does. `eval` does not."""
+    if set_view := getattr(module, "set_view", None):
+        taken = inspect.signature(set_view).parameters
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in taken.values())
+        if flags := {k: x for k, x in FLAGS.items() if takes_any or k in taken}:
+            set_view(**flags)
 
 
 def adapt(model: nnx.Module, variables: Any, call: Callable[..., Any]) -> Adapter:
@@ -25,6 +35,7 @@ def adapt(model: nnx.Module, variables: Any, call: Callable[..., Any]) -> Adapte
         copy = nnx.merge(graph, skeleton.fill(weights))
         copy.eval()
         for path, module in list(nnx.iter_modules(copy)):
+            _view_for_inference(module)
             if path and callable(module):
                 is_pytree = not jax.tree_util.all_leaves([module])
                 taps.attach(module, "/".join(map(str, path)), pytree=is_pytree)

@@ -1,5 +1,8 @@
 """The layer `input` of one batch."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -10,10 +13,16 @@ from jaxuq._capture.reading import Reader
 from jaxuq._core.types import INPUT_LAYER, InputError
 
 
-def of(
+def of(found: Sequence[Use], inputs: Any, given: list[jax.Array]) -> jax.Array:
+    """These of the `inputs` side by side, under the `given` masks of positions."""
+    parts = [summary.summarized(use, inputs[use.number], given) for use in found]
+    return summary.bounded(jnp.hstack(parts))
+
+
+def usable(
     reader: Reader, inputs: list[jax.Array], given: list[jax.Array], *, named: bool
-) -> jax.Array | None:
-    """The usable inputs side by side, under the `given` masks of positions.
+) -> list[Use]:
+    """The inputs that the layer holds, under the `given` masks of positions.
 
     If it is `named`, as by a guard, it must exist, and integers may stand for floats.
     """
@@ -29,12 +38,10 @@ def of(
             return summary.is_covered(use, inputs[use.number], given)
         return not masks.skips_padding(batch)
 
-    if found := [use for use in found if is_usable(use)]:
-        parts = [summary.summarized(use, inputs[use.number], given) for use in found]
-        return summary.bounded(jnp.hstack(parts))
-    if named:
+    found = [use for use in found if is_usable(use)]
+    if named and not found:
         raise missing()
-    return None
+    return found
 
 
 def missing() -> InputError:

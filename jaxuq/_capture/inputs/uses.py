@@ -16,7 +16,7 @@ from jaxuq._capture.program.graph import Graph, Node, Value
 
 _MOVING = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "copy"}
 _RESCALING = {"add", "sub", "mul", "div", "log", "log1p", "sqrt"}
-_PASSING = {"convert_element_type", "pad", "sharding_constraint", "reshard", "name"}
+_PASSING = {"convert_element_type", "pad"}
 _CONVOLUTION = "conv_general_dilated"
 _MOST_COLOURS = 4
 

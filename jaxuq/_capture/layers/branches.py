@@ -9,8 +9,8 @@ from jaxuq._capture.layers.products import Layer, Product
 from jaxuq._capture.program.graph import Graph, Value
 
 AFFINE = {"add", "sub", "mul", "div", "select_n", "convert_element_type"}
-AFFINE |= {"transpose", "reshape", "copy", "sharding_constraint"}
-_LINEAR = AFFINE | {"squeeze", "slice", "broadcast_in_dim", "reduce_sum", "neg"}
+AFFINE |= {"transpose", "reshape", "copy", "neg", "reduce_precision"}
+_LINEAR = AFFINE | {"squeeze", "slice", "broadcast_in_dim", "reduce_sum"}
 _MOST_HIDDEN = 2  # The hidden layers of a small network inside a head.
 
 

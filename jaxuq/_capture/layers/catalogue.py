@@ -94,7 +94,7 @@ def _between(graph: Graph, calls: list[Call]) -> Iterable[products.Product]:
     """The products where no module ends for over half the depth: all, if none does."""
     modules = [call for call in graph.calls if not call.site.marked]
     if not modules:
-        return products.with_weights(graph)
+        return products.named(graph)
     ends = {
         x.depth or 0 for c in calls if not c.site.marked for x in c.outputs.values()
     }
@@ -102,7 +102,7 @@ def _between(graph: Graph, calls: list[Call]) -> Iterable[products.Product]:
         if 2 * (high - low) > graph.depth:
             return [
                 product
-                for product in products.with_weights(graph)
+                for product in products.named(graph)
                 if low < (product.output.value.depth or 0) < high
             ]
     return []

@@ -12,6 +12,7 @@ from jaxuq._capture.layers.products import (
     trunk,
     with_weights,
 )
+from jaxuq._capture.program.axes import Families
 from jaxuq._capture.program.graph import Graph, Node, Value
 
 _MOST_WIDENING = 4  # A block's last product widens no more. A vocabulary's head does.
@@ -52,6 +53,9 @@ def find(graph: Graph) -> Head:
         depths = [x.depth or 0 for node in graph.nodes for x in node.results]
         return Head(tuple(features[:1]), max(depths, default=0) + 1)
     last = max(reversed(multiplying), key=lambda node: node.results[0].depth or 0)
+    weighted = [p for p in with_weights(graph) if p.node.products]
+    if before := _before_propagation(graph, weighted, last):
+        return of_last_product(graph, before)
     if last.name == "dot_general" and all(x.is_data for x in last.operands):
         if not last.params["dimension_numbers"][1][0]:  # Rows against class vectors.
             return Head((product_at(last, 0).input,), graph.depth)
@@ -60,11 +64,35 @@ def find(graph: Graph) -> Head:
         if last.name in ("scan", "while") or last.products > 1 or not data:
             return Head((), graph.depth)
         return Head((Layer(max(data, key=lambda x: x.depth or 0)),), graph.depth)
-    weighted = [p for p in with_weights(graph) if p.node.products]
     if not weighted:
         return Head((), graph.depth)
     head = _of_branches(graph, weighted) or of_last_product(graph, weighted)
     return head._replace(products=weighted)
+
+
+def _before_propagation(
+    graph: Graph, weighted: list[Product], last: Node
+) -> list[Product]:
+    """The products up to that which writes the classes, if `last` only mixes rows.
+
+    That is how a graph convolution `A @ (H @ W)` ends.
+    """
+    if last.name != "dot_general" or last.params["dimension_numbers"][1][0]:
+        return []
+    end = graph.ends[0]
+    if len(last.results[0].shape) != 2 or len(end.shape) != 2:
+        return []
+    family, feeding = Families(graph.live).of, set(graph.needed_by(last.operands))
+    classes = family((end, 1))
+    if not any(family((x, i)) == classes for x in last.operands for i in range(2)):
+        return []
+    for count in range(len(weighted), 0, -1):
+        node, _, _, (value, features) = weighted[count - 1]
+        if node in feeding and any(
+            family((value, i)) == classes for i in features or ()
+        ):
+            return weighted[:count]
+    return []
 
 
 def of_last_product(graph: Graph, weighted: Sequence[Product]) -> Head:

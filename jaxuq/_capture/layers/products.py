@@ -5,7 +5,11 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jaxuq._capture.program import equations
 from jaxuq._capture.program.graph import Graph, Node, Value
+
+_PLAIN = ("dot_general", "conv_general_dilated", "gather")
+_CONTROL = ("scan", "while", "cond")
 
 
 class Layer(NamedTuple):
@@ -56,8 +60,7 @@ def product_at(node: Node, side: int) -> Product:
 def with_weights(graph: Graph) -> Iterator[Product]:
     """The products of data and weights that the forward pass needs, in order."""
     for node in graph.live:
-        is_product = node.name in ("dot_general", "conv_general_dilated", "gather")
-        if node.backward or not is_product:
+        if node.backward or node.name not in _PLAIN:
             continue
         for side in (1,) if node.name == "gather" else (0, 1):
             data, other = node.operands[side], node.operands[1 - side]
@@ -65,6 +68,48 @@ def with_weights(graph: Graph) -> Iterator[Product]:
             is_layer = is_table or node.name != "gather"
             if is_layer and data.is_data and other.weight is not None:
                 yield product_at(node, side)
+
+
+def named(graph: Graph) -> list[Product]:
+    """All the products that can stand for a layer, in order."""
+    found = [*with_weights(graph), *_enclosed(graph)]
+    return sorted(found, key=lambda product: product.node.index)
+
+
+def weights_of(node: Node) -> list[Value]:
+    """The matrices and kernels among its operands."""
+    return [x for x in node.operands if x.weight is not None and len(x.shape) > 1]
+
+
+def _enclosed(graph: Graph) -> Iterator[Product]:
+    """Experts, and operations with products inside, such as a Pallas kernel."""
+    for node in graph.live:
+        if node.backward or node.name in _PLAIN + _CONTROL or not node.products:
+            continue
+        data = [x for x in node.operands if x.is_data and x.is_float]
+        if not (data and (weights := weights_of(node))):
+            continue
+        read = max(data, key=lambda x: x.depth or 0)
+        if node.name == equations.RAGGED:
+            results = _combined(graph, node)
+        else:
+            results = [x for x in node.results if x.is_float and graph.readers[x]]
+        if results:
+            yield Product(node, weights[0].weight or "", Layer(read), Layer(results[0]))
+
+
+def _combined(graph: Graph, experts: Node) -> list[Value]:
+    """Where the experts' results are back in order, and have rejoined the model."""
+    later = graph.made_from(experts.results)
+    values = [x for node in graph.live for x in node.results if x in later]
+    main = trunk(graph, values)
+    for value in values[1:]:
+        assert value.source is not None
+        if value.source.name == equations.RAGGED:  # Those stand for these.
+            break
+        if value in main and value.is_float and not value.grouped:
+            return [value]
+    return []
 
 
 def settled(graph: Graph, product: Product) -> tuple[Layer, list[Node]]:

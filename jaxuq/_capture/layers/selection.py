@@ -1,18 +1,20 @@
 """Choosing layers: by name, by pattern, or by default."""
 
 import fnmatch
+import itertools
 from collections.abc import Callable, Sequence
 
 from jaxuq._capture.batch import Batch
 from jaxuq._capture.layers import products
 from jaxuq._capture.layers.catalogue import LOGITS_INPUT, Catalogue
-from jaxuq._capture.program.graph import Call, Value
+from jaxuq._capture.program.graph import Call, Node, Value
 from jaxuq._capture.reading import Reader
 from jaxuq._capture.taps import INPUT
 from jaxuq._core import checks
 from jaxuq._core.types import InputError
 
 _DEFAULT_COUNT = 3
+_MOST_UNSEEN = 2  # Products in a row that may go unread, however shallow the model.
 
 
 def _depth(value: Value) -> int:
@@ -42,7 +44,7 @@ def no_match(layers: Catalogue, pattern: str) -> InputError:
     return InputError(
         f"No layer matches {pattern!r}. The layers are {list(layers.outputs)}; add "
         f"{INPUT!r} to a module's name for its input. What lies inside a scan over "
-        "time, a while_loop, a cond or a custom derivative cannot be captured."
+        "time, a while_loop, a cond, a kernel or a custom derivative cannot be read."
     )
 
 
@@ -65,7 +67,7 @@ def default(
         parts = reader.usable(name)
         return any(len(x.route) <= most_links for x in parts) and fits(name)
 
-    _warn_of_hidden_depth(layers, reader.batch)
+    _warn_of_hidden_depth(reader)
     chosen = _over_the_depth(layers, is_usable)
     has_head = reader.usable(LOGITS_INPUT) and fits(LOGITS_INPUT)
     last = [LOGITS_INPUT] if has_head else []
@@ -150,21 +152,47 @@ def _over_the_depth(layers: Catalogue, is_usable: Callable[[str], bool]) -> list
     return [k for k in chosen if layers.outputs[k].value.origin not in marked] + marks
 
 
-def _warn_of_hidden_depth(layers: Catalogue, batch: Batch) -> None:
+def _count_in_depth(node: Node, batch: Batch) -> int:
+    """The products with weights in a node. A scan over time counts as one."""
+    is_over_time = node.name == "scan" and not (
+        batch.probed and batch.axes([node.params["length"]])
+    )
+    count = node.products if products.weights_of(node) else 0
+    return min(count, 1) if is_over_time else count
+
+
+def _warn_of_hidden_depth(reader: Reader) -> None:
     """Warns if much of the model lies where no layer can be read."""
-    for node in layers.graph.live:
-        over_time = node.name == "scan" and not batch.axes([node.params["length"]])
-        over_time |= node.name == "scan" and not batch.probed
-        weighs = any(x.weight is not None and len(x.shape) > 1 for x in node.operands)
-        if over_time or not (node.products and weighs and node.results[0].is_data):
-            continue
-        if node.name == "while" or node.products > max(1, layers.graph.depth / 3):
-            checks.warn(
-                f"The default layers do not span the model's depth: those inside its "
-                f"{node.name} cannot be captured. Run the blocks in a Python loop or a "
-                "scan over their weights, or choose with layers=..."
+    layers, graph = reader.known, reader.known.graph
+    depths: dict[Value, int] = {}  # With the products inside loops and kernels.
+    counts = {
+        node: _count_in_depth(node, reader.batch)
+        for node in graph.live
+        if node.results[0].is_data
+    }
+    for node, count in counts.items():
+        before = max(depths.get(x, 0) for x in node.operands)
+        depths.update(dict.fromkeys(node.results, before + count))
+    total, advice = max(depths.values(), default=0), None
+    for node, count in counts.items():
+        if (count and node.name == "while") or count > max(1, total / 3):
+            advice = advice or (
+                f"those inside its {node.name} cannot be captured. Run the blocks in "
+                "a Python loop or a scan over their weights"
             )
-            return
+    parts = (x for name in (*layers.outputs, LOGITS_INPUT) for x in reader.usable(name))
+    seen = sorted({0, total, *(depths.get(part.probed, 0) for part in parts)})
+    gap = max((high - low for low, high in itertools.pairwise(seen)), default=0)
+    if not advice and gap > max(_MOST_UNSEEN, total / 2):
+        advice = (
+            f"{gap} of its {total} successive products with weights give no layer with "
+            "a row for each input. Pool one in the model and name it with jaxuq.tap"
+        )
+    if advice:
+        checks.warn(
+            f"The default layers do not span the model's depth: {advice}, or choose "
+            "with layers=..."
+        )
 
 
 def _modules(layers: Catalogue) -> dict[str, Call]:

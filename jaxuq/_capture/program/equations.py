@@ -6,7 +6,12 @@ from typing import Any, TypeVar
 from jax.extend import core
 from jax.extend.core import primitives
 
-PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
+RAGGED = "ragged_dot_general"  # Each group of rows has a weight of its own.
+_PRODUCTS = {"dot_general", "conv_general_dilated", RAGGED}
+# These return their operands' values. They steer derivatives, devices or the compiler.
+_IDENTITIES = {"copy", "stop_gradient", "name", "optimization_barrier", "device_put"}
+_IDENTITIES |= {"reshard", "sharding_constraint", "layout_constraint", "pvary"}
+_WRAPPERS = {"custom_jvp_call", "custom_vjp_call", "composite", "shard_map", "jit"}
 
 T = TypeVar("T")
 
@@ -62,7 +67,24 @@ def transforms(equation: core.JaxprEqn) -> set[str]:
 
 def count_products(equation: core.JaxprEqn) -> int:
     """How many matrix products and convolutions are written in it."""
-    return sum(inner.primitive in PRODUCTS for inner in nested(equation))
+    return sum(inner.primitive.name in _PRODUCTS for inner in nested(equation))
+
+
+def copied(equation: core.JaxprEqn) -> list[int] | None:
+    """Which operand each result equals, if the equation changes no value."""
+    name = equation.primitive.name
+    if name in _IDENTITIES:
+        return list(range(len(equation.outvars)))
+    bodies = list(core.jaxprs_in_params(equation.params)) if name in _WRAPPERS else []
+    if len(bodies) != 1 or len(bodies[0].invars) != len(equation.invars):
+        return None
+    sources = {id(x): number for number, x in enumerate(bodies[0].invars)}
+    for inner in bodies[0].eqns:
+        for result, number in zip(inner.outvars, copied(inner) or (), strict=False):
+            if (operand := id(inner.invars[number])) in sources:
+                sources[id(result)] = sources[operand]
+    found = [sources[id(x)] for x in bodies[0].outvars if id(x) in sources]
+    return found if len(found) == len(equation.outvars) else None
 
 
 def _unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:

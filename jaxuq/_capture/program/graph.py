@@ -45,6 +45,7 @@ class Value:
       inputs: The numbers of the model's inputs that it depends on.
       channel_axis: Where the channels that the last product wrote are now.
       convolved: Whether it depends on a convolution.
+      grouped: Whether its rows are sorted by expert, as `ragged_dot` needs them.
       mask: The model's own mask of real positions, from it or the values before it.
       weight: For a value that does not depend on the inputs, the path of the weight
         that it is made from, if any. A constant's is empty.
@@ -57,6 +58,7 @@ class Value:
     inputs: frozenset[int] = frozenset()
     channel_axis: int = channels.UNKNOWN
     convolved: bool = False
+    grouped: bool = False
     mask: "Value | None" = None
     weight: str | None = None
     source: "Node | None" = None
@@ -100,7 +102,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False, repr=False)  # One would spell out every path to it.
 class Node:
-    """One operation. Those at a stack's borders have a name but no equation."""
+    """One operation. Copies, and those at a stack's borders, have no equation."""
 
     name: str
     index: int
@@ -242,7 +244,13 @@ def build(
         *(Value(v, top, weight=w) for v, w in zip(variables, weights, strict=False)),
         *graph.inputs,
     ]
-    graph.outputs = _walk(graph, jaxpr, arguments, top)
+    finish(graph, _walk(graph, jaxpr, arguments, top))
+    return graph
+
+
+def finish(graph: Graph, outputs: list[Value]) -> None:
+    """Ends a graph in what the model returned, which may be nothing."""
+    graph.outputs = outputs
     if not graph.outputs:
         values = (x for node in graph.nodes for x in node.results if len(x.shape) > 1)
         features = [x for x in values if x.is_data and x.is_float]
@@ -251,7 +259,6 @@ def build(
     if not any(node.backward for node in graph.nodes):
         _mark_tangents(graph)
     graph.ends = _energy(graph) or graph.outputs
-    return graph
 
 
 def _mark_tangents(graph: Graph) -> None:
@@ -275,7 +282,7 @@ def _energy(graph: Graph) -> list[Value]:
     return sorted(forward, key=lambda x: x.depth or 0)[-1:]
 
 
-def _call(graph: Graph, site: Site, place: Place, operands: Sequence[Value]) -> Call:
+def call_of(graph: Graph, site: Site, place: Place, operands: Sequence[Value]) -> Call:
     """The call that a tap on `operands` would record."""
     pairs = zip(site.suffixes, operands, strict=True)
     outputs = {suffix: value for suffix, value in pairs if value.is_data}
@@ -310,15 +317,19 @@ def _walk(
         if equation.primitive in TAPS:
             site = equation.params["site"]
             if equation.primitive in graph.taps:
-                graph.calls.append(_call(graph, site, inside, operands))
+                graph.calls.append(call_of(graph, site, inside, operands))
             continue
         nodes, calls, steps = len(graph.nodes), len(graph.calls), len(graph.steps)
         if inline := equations.inlined(equation):
             results = _walk(graph, inline[0], operands, inside)
         elif equation.primitive is primitives.scan_p and _is_stack(equation, operands):
             results = _unroll(graph, equation, operands, place, index)
+        elif copied := equations.copied(equation):
+            pairs = zip(equation.outvars, copied, strict=True)
+            results = [_copy(graph, v, operands[i], place) for v, i in pairs]
         else:
-            results = _add(graph, equation, operands, place)
+            products = equations.count_products(equation)
+            results = add(graph, equation, operands, place, products)
         transforms = graph.transforms(equation)
         if "transpose" in transforms:
             del graph.calls[calls:], graph.steps[steps:]  # What `remat` runs again.
@@ -339,6 +350,7 @@ def _result(
             depth=max(x.depth or 0 for x in data) + multiplies,
             inputs=frozenset().union(*(x.inputs for x in data)),
             convolved=any(x.convolved for x in data),
+            grouped=any(x.grouped for x in data),
         )
         if len(result.shape) > 2:
             result.mask = next((x.mask for x in data if x.mask), None)
@@ -369,13 +381,23 @@ def _append(
     return node
 
 
-def _add(
-    graph: Graph, equation: core.JaxprEqn, operands: list[Value], place: Place
+def _copy(graph: Graph, variable: Any, operand: Value, place: Place) -> Value:
+    result = _result(variable, place, [operand])
+    _append(graph, "copy", [operand], [result])
+    return result
+
+
+def add(
+    graph: Graph, equation: Any, operands: list[Value], place: Place, products: int
 ) -> list[Value]:
-    products = equations.count_products(equation)
+    """Adds an operation that holds this many `products`, and gives its results."""
     results = [_result(v, place, operands, products > 0) for v in equation.outvars]
     node = _append(graph, equation.primitive.name, operands, results)
     node.equation, node.products = equation, products
+    if node.name == equations.RAGGED:
+        operands[0].grouped = results[0].grouped = True
+    elif node.name == "gather" or node.name.startswith("scatter"):
+        results[0].grouped = False  # It puts the rows back.
     data = [x for x in operands if x.is_data]
     for result in results if data else ():
         stream = _stream(result, data)
@@ -447,7 +469,7 @@ def _unroll(
         emitted.append(results[len(carry) :])
         hidden = [x for x in carry if x.is_data and x.is_float]
         site = Site("scan", tuple(f".{i}" for i in range(len(hidden))))
-        graph.steps.append(_call(graph, site, inside, hidden))
+        graph.steps.append(call_of(graph, site, inside, hidden))
     sources = [[x] for x in carry] + [list(xs) for xs in zip(*emitted, strict=True)]
     results = []
     for position, (variable, parts) in enumerate(

@@ -36,6 +36,10 @@ class Fingerprint(NamedTuple):
     scales: Array  # [arrays, 3], the size, root mean square and unit roundoff
     values: Array  # [arrays, samples + projections]
 
+    def differs_from(self, other: "Fingerprint | None") -> bool:
+        """`differ`, for `Activations`, which cannot import it."""
+        return differ(self, other)
+
 
 def is_weight(x: Any) -> bool:
     """Whether it holds floats or a quantised matrix, and no key or counter."""
@@ -82,6 +86,11 @@ def _summary(x: Array) -> tuple[list[float], np.ndarray]:
     unit = roundoff(np.concatenate([samples, flat[:_BLOCK]]))
     scales = [x.size, math.sqrt(squares / len(flat)), unit]
     return scales, np.concatenate([samples, projections])
+
+
+def concatenated(parts: Sequence[Fingerprint]) -> Fingerprint:
+    """One fingerprint of all their arrays."""
+    return Fingerprint(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def fingerprint(arrays: Sequence[Array], role: int) -> Fingerprint:
