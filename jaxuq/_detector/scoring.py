@@ -284,7 +284,9 @@ def _verdict(
 ) -> Verdict:
     rows = forward(*args, **kwargs)
     found = path.run(_part, detector, rows, "verdict", groups=groups)
-    return found._replace(prediction=path.like_output(found.prediction, detector, rows))
+    prediction = path.like_output(found.prediction, detector, rows)
+    found = found._replace(prediction=prediction)
+    return padding.like(found, dict(rows.layers), (args, kwargs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -323,6 +325,7 @@ def guard(
       A function with the arguments of `forward`, to wrap in `jax.jit`. It is also a
       pytree: pass it to a jitted function to keep large weights out of the program.
       If the detector is calibrated by group, it also takes the keyword `groups`.
+      For PyTorch, call it outside `jit`. Its verdict is then in NumPy arrays.
     """
     check_threshold(detector)
     padding.check_batch_size(batch_size)
