@@ -4,7 +4,8 @@
 #   ./launch.sh COMMAND [...]    any `jaxuq` command: paper, rotation, fit, ...
 #   ./launch.sh test [...]       the tests
 #   ./launch.sh newest [...]     the tests, on the newest Python here and no locked versions
-#   ./launch.sh pytorch          adds what examples/distilbert.py and its test need
+#   ./launch.sh lowest [...]     the tests, on the lowest versions that pyproject.toml allows
+#   ./launch.sh pytorch          adds PyTorch, transformers and timm, for their tests
 #   ./launch.sh docs             builds the manual, as site/index.html
 #   ./launch.sh lock [--upgrade] writes requirements.lock from pyproject.toml
 # Set PYTHON to choose the interpreter that .venv is first made from.
@@ -85,12 +86,26 @@ case ${1:-} in
     .venv-newest/bin/python -c 'import jax, sys; print(sys.version, "JAX", jax.__version__)'
     run_tests "$root/.venv-newest" "${@:2}"
     ;;
+  lowest)
+    get_uv
+    cd "$root"
+    python=$(find_python)
+    "$uv" venv --quiet --clear --python "$python" .venv-lowest
+    "$uv" pip install --quiet --python .venv-lowest --resolution lowest-direct \
+      --only-binary :all: --no-binary jaxuq --editable . --group dev
+    run_tests "$root/.venv-lowest" "${@:2}"
+    ;;
   pytorch)
     install test --editable '.[pretrained,tables,tfds]' --group dev
     # By pip, whose configuration may offer a CPU build in place of gigabytes of CUDA.
     "$bin/python" -m ensurepip --altinstall >/dev/null
-    exec "$bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-      --constraint "$root/requirements.lock" torch==2.13.0 transformers
+    pip=("$bin/python" -m pip install --quiet --disable-pip-version-check --no-compile)
+    "${pip[@]}" --constraint "$root/requirements.lock" torch==2.13.0 transformers
+    # In a folder apart: torchvision cannot be imported beside a CPU build as it is,
+    # and transformers would try to.
+    [[ -d $root/.venv/timm ]] ||
+      "${pip[@]}" --no-deps --target "$root/.venv/timm" timm==1.0.32 torchvision==0.28.0
+    exit
     ;;
   docs)
     install docs --group docs

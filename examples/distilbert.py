@@ -5,9 +5,8 @@ python examples/distilbert.py reviews.csv  # with the columns text and label
 """
 
 import sys
+from typing import Any
 
-import jax
-import numpy as np
 import pandas as pd
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -15,21 +14,18 @@ import jaxuq
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-model = AutoModelForSequenceClassification.from_pretrained(NAME).requires_grad_(False)
+model = AutoModelForSequenceClassification.from_pretrained(NAME)
 
 
-def forward(texts: list[str]) -> jaxuq.Activations:
-    batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-    out, mask = model(**batch, output_hidden_states=True), batch["attention_mask"]
-    layers = {f"block{i}": jaxuq.pool(out.hidden_states[i], mask) for i in (2, 4, 6)}
-    return jaxuq.Activations(layers, out.logits)
+def classify(model: Any, texts: list[str]) -> Any:
+    return model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt"))
 
 
 reviews = pd.read_csv(sys.argv[1])
 labels = reviews["label"].str.upper().map(model.config.label2id)
-batches = [forward(list(reviews["text"][i : i + 50])) for i in reviews.index[::50]]
-rows = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-guarded = jaxuq.guard(forward, jaxuq.fit_and_calibrate(rows, labels, keep=0.95))
+forward = jaxuq.capture(model, call=classify, batch_size=50)
+detector = jaxuq.fit_and_calibrate(forward(reviews["text"]), labels, keep=0.95)
+guarded = jaxuq.guard(forward, detector)
 
 texts = [
     "a warm and funny film about growing up .",
@@ -37,4 +33,4 @@ texts = [
     "def f(x): pass",
 ]
 for text, answer, _, accepted in zip(texts, *guarded(texts), strict=True):
-    print(text, "->", model.config.id2label[int(answer)] if accepted else "rejected")
+    print(text, "->", model.config.id2label[answer] if accepted else "rejected")

@@ -260,7 +260,7 @@ def test_products_with_no_module_and_an_embedding_model():
         rows = captured(x)
         same(rows.layers["weights/0"], F.linear(x, model.weights[0]).tanh())
         same(
-            torch.tensor(rows.layers["logits:input"]) @ model.weights[3].T,
+            torch.tensor(rows.layers["logits:input"]) @ model.weights[3].detach().T,
             model(x).view(-1, 4),
         )
     encoder = perceptron().eval()

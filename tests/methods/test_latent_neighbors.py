@@ -144,3 +144,14 @@ def test_what_is_missing_is_named(detector):
 def test_zeros_and_a_change_of_scale_are_rejected(detector, factor):
     layers = {name: factor * x for name, x in TEST.layers.items()}
     assert not jaxuq.accept(detector, jaxuq.Activations(layers)).any()
+
+
+@pytest.mark.slow
+def test_points_far_out_in_two_standardised_features_are_rejected():
+    rng = np.random.default_rng(0)
+    train, test = rng.normal(size=(2, 2000, 2)).astype(np.float32)
+    angles = rng.uniform(0, 2 * np.pi, 500)
+    far = 10 * np.column_stack([np.cos(angles), np.sin(angles)])
+    detector = jaxuq.fit(jaxuq.Activations({"x": train}))
+    assert jaxuq.accept(detector, jaxuq.Activations({"x": test})).mean() > 0.9
+    assert not jaxuq.accept(detector, jaxuq.Activations({"x": far})).any()

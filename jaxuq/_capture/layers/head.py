@@ -84,7 +84,9 @@ def _before_propagation(
         return []
     family, feeding = Families(graph.live).of, set(graph.needed_by(last.operands))
     classes = family((end, 1))
-    if not any(family((x, i)) == classes for x in last.operands for i in range(2)):
+    summed = zip(last.operands, last.params["dimension_numbers"][0], strict=True)
+    kept = [(x, i) for x, axes in summed for i in range(2) if x.is_data and i not in axes]
+    if classes not in map(family, kept):
         return []
     for count in range(len(weighted), 0, -1):
         node, _, _, (value, features) = weighted[count - 1]
