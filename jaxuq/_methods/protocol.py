@@ -17,6 +17,7 @@ from jaxuq._data.reservoir import Sample
 from jaxuq._data.stream import Stream
 from jaxuq._kinds import CLASSES, Output
 from jaxuq._kinds.forms import LogitsNeed
+from jaxuq._methods.shared.growth import Growth
 
 _FARTHEST = 6e4  # Of a coordinate, so that float16 holds it and float32 its square.
 
@@ -41,7 +42,8 @@ class Scores(NamedTuple):
       error_terms: For a regressor, `[n, outputs, terms]`: estimates of each error's
         size, none negative, whose sum is positive. It sets the widths of intervals, and
         `calibrate` weighs the terms if it has rows to spare. By default there is one,
-        `Method.error_scale`.
+        `Method.error_scale`. With `[n, outputs, 2, terms]`, errors below and above the
+        prediction each have their own.
       error_growth: `[n, outputs]`, a factor on those terms and on the model's own.
     """
 
@@ -54,7 +56,7 @@ class Scores(NamedTuple):
     log_probabilities: jax.Array | None = None
     support: jax.Array | None = None
     error_terms: jax.Array | None = None
-    error_growth: jax.Array | None = None
+    error_growth: jax.Array | Growth | None = None
 
     def for_each_row(self) -> "Scores":
         """Without the arrays that have more than one number for a row."""
@@ -210,6 +212,13 @@ class Method(abc.ABC):
         `evaluate` gives `Scores.error_terms`.
         """
         return jnp.ones((raw.shape[0], 1), jnp.float32)
+
+    def target_limits(self, state: PyTree) -> Array | None:
+        """The least and greatest possible targets, `[outputs, 2]`, where intervals end.
+
+        `calibrate` drops any that a held-out target passes.
+        """
+        return None
 
     def rejected_classes(self, state: PyTree) -> Sequence[int]:
         """The classes whose predictions are never accepted, so need no threshold."""

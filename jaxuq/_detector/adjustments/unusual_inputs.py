@@ -7,10 +7,12 @@ from jaxuq._core.types import INPUT_LAYER, Array
 from jaxuq._inputs.limits import Excess
 from jaxuq._inputs.record import Inputs
 from jaxuq._methods.protocol import Method, Scores, with_raw, zeroed_for_gradients
+from jaxuq._methods.shared.growth import Growth
 
 # Saved detectors are scored with these, so they never change.
 _SLOPE = 3  # Of the raw score, in the excess
-_GROWTH = 0.5  # Of the logarithm of a regressor's error, towards that of a guess
+_FALLBACK = 0.1  # The rate at which an interval tends to the spread of the targets
+_GROWTH = 0.5  # Likewise of an error's logarithm, for a method that gives no `Growth`
 
 
 def _excess(inputs: Inputs, x: Array) -> tuple[Excess, jax.Array]:
@@ -33,12 +35,18 @@ def _parts(scores: Scores, raw: jax.Array) -> dict[str, jax.Array]:
     return parts | {INPUT_LAYER: share + jnp.where(finite, raw - scores.raw, 0)}
 
 
-def _growth(scores: Scores, guess: Array | None, excess: jax.Array) -> jax.Array | None:
-    """The farther out the input, the nearer the expected error comes to a guess's."""
-    if guess is None or scores.error_terms is None:
-        return scores.error_growth
-    growth = jnp.ones(()) if scores.error_growth is None else scores.error_growth
-    shortfall = jnp.maximum(guess[None] / (growth * scores.error_terms.sum(2)), 1)
+def _growth(
+    scores: Scores, guess: Array | None, excess: jax.Array
+) -> jax.Array | Growth | None:
+    """The farther out the input, the nearer the interval comes to that of a guess."""
+    growth, terms = scores.error_growth, scores.error_terms
+    if isinstance(growth, Growth):
+        return growth._replace(by_input=-jnp.expm1(-_FALLBACK * excess))
+    if guess is None or terms is None:
+        return growth
+    growth = jnp.ones(()) if growth is None else growth
+    size = terms.sum(2) if terms.ndim == 3 else terms.sum(3).mean(2)
+    shortfall = jnp.maximum(guess[None] / (growth * size), 1)
     return growth * shortfall ** -jnp.expm1(-_GROWTH * excess)[:, None]
 
 

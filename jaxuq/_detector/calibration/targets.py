@@ -1,5 +1,6 @@
 """Step 6, for a regressor: weights from some targets, and quantiles from the others."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -11,45 +12,73 @@ from jaxuq._core.types import Array
 from jaxuq._detector.calibration.cells import Cells, Pooling
 from jaxuq._detector.calibration.held_out import HeldOut
 from jaxuq._detector.calibration.split import Roles
+from jaxuq._detector.intervals.estimates import Estimates
 from jaxuq._numerics import conformal
 from jaxuq._numerics.conformal import Ranked
 
-_MARGIN = 5e-5  # Keeps rounding from uncovering rows that tie.
+MARGIN = 5e-5  # Keeps rounding from uncovering rows that tie.
 _ROWS_FOR_95 = conformal.fewest_rows(0.95)
-_STEPS = 60
+_STEPS = 100
 _LEAST_ERROR = 1e-3  # Of the mean. With errors of zero the likelihood has no maximum.
+_TO_90 = math.log(10)  # From Laplace's scale to the half-width of a 90% interval
 
 
 @saved_as("calibration.ScaledErrors")
 class ScaledErrors(NamedTuple):
-    """What a regressor's held-out targets give. Infinities pad the shorter columns."""
+    """What a regressor's held-out targets give. Infinities pad the shorter columns.
 
-    weights: Array  # [outputs, terms], of an error's expected size, from other rows
-    each: Ranked  # Errors over that size. Every array has a last axis of outputs.
-    joint: Ranked | None = None  # One column: the odds of a row's most of any total
-    totals: Array | None = None  # [outputs], of those rows' scaled errors
-    own_term: Array | None = None  # [1], which term is the model's `scale`, if any
+    A scaled error is the target less the prediction, over the expected size on that
+    side. Every array of a `Ranked` has a last axis of columns.
+
+    Attributes:
+      weights: `[outputs, terms]`, of the expected sizes. Other rows set them.
+      each: The absolute scaled errors of each output, plus a margin for rounding.
+      joint: One column: the odds of a row's greatest share of any of the `totals`.
+      totals: `[outputs]`, of the absolute scaled errors of rows with every target.
+      own_term: `[1]`. Format 4 marked here that there was a `scale`.
+      signed: As `each`, with their signs and no margin. Format 4 has none.
+      joint_sides: As `joint`, in two columns: of the errors below, and of those above.
+      limits: `[outputs, 2]`, which no training or held-out target has passed.
+    """
+
+    weights: Array
+    each: Ranked
+    joint: Ranked | None = None
+    totals: Array | None = None
+    own_term: Array | None = None
     signed: Ranked | None = None
+    joint_sides: Ranked | None = None
+    limits: Array | None = None
+
+
+def _on_side(sides: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Of `[*errors.shape, 2]`, the value for the side that each error is on."""
+    return np.where(errors > 0, sides[..., 1], sides[..., 0])
 
 
 def laplace_weights(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """The weights, none negative, under which `terms @ weights` is the likeliest scale.
+    """The weights, none negative, that make `terms @ weights` the likeliest scales.
 
-    The `errors` are taken for the sizes of Laplace draws, which tolerates outliers.
-    Each multiplicative step raises the likelihood (Févotte and Idier, 2011). With no
-    error to learn from, every weight is 1.
+    The signed `errors` are taken for draws from a Laplace distribution, which tolerates
+    outliers, with a scale for each side of the `terms`, `[n, 2, terms]`. Each
+    multiplicative step raises the likelihood (Févotte and Idier, 2011).
     """
-    if not errors.any():
-        return np.ones(terms.shape[1])
-    errors = errors + _LEAST_ERROR * errors.mean()
-    used, weights = terms.any(0), np.zeros(terms.shape[1])
-    terms = terms[:, used].astype(np.float64)
-    found = errors.mean() / terms.mean(0) / used.sum()
+    used, weights = terms.any((0, 1)), np.zeros(terms.shape[2])
+    terms = terms[..., used].astype(np.float64)
+    own, both = _on_side(terms.swapaxes(1, 2), errors[:, None]), terms.mean(1)
+    sizes = np.abs(errors) + _LEAST_ERROR * np.abs(errors).mean()
+    found = sizes.mean() / both.mean(0) / used.sum()
     for _ in range(_STEPS):
-        inverse = 1 / (terms @ found)
-        found *= np.sqrt((errors * inverse**2) @ terms / (inverse @ terms))
+        found *= np.sqrt(sizes / (own @ found) ** 2 @ own / (1 / (both @ found) @ both))
     weights[used] = found
     return weights
+
+
+def _weights(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Those of a 90% interval, roughly. With no error to learn from, each is 1."""
+    if not errors.any():
+        return np.ones(terms.shape[2])
+    return _TO_90 * laplace_weights(terms, errors)
 
 
 def _side_by_side(*columns: np.ndarray) -> np.ndarray:
@@ -64,8 +93,8 @@ def _ranked(scores: np.ndarray, used: np.ndarray, cells: Cells, fewest: int) -> 
     pools = [cells.pooling(cells.group[rows], fewest) for rows in used.T]
 
     def column(scores: np.ndarray, used: np.ndarray, pool: Pooling) -> Ranked:
-        widened = (scores[used] * (1 + _MARGIN)).astype(np.float32)
-        own = conformal.ranked(widened, cells.group[used], cells.size, np.asarray)
+        chosen = scores[used].astype(np.float32)
+        own = conformal.ranked(chosen, cells.group[used], cells.size, np.asarray)
         return conformal.pooled(own, *pool) if has_pools else own
 
     has_pools = cells.size > 1 and any(x.small.any() for x in pools)
@@ -75,12 +104,15 @@ def _ranked(scores: np.ndarray, used: np.ndarray, cells: Cells, fewest: int) -> 
 def _joint_odds(scaled: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's largest share of an output's total error, as odds, and those totals.
 
+    The three columns are of all its errors, of those below, and of those above.
+
     Totals put the outputs on one footing. To be exchangeable with these rows, a new one
     would count in them. That could only lower these shares, and its own is at most `q`
     if its error is at most `q / (1 − q)` of the totals without it. So odds are kept.
     """
-    totals = scaled.sum(0, where=whole & np.isfinite(scaled))
-    shares = (scaled / np.where(totals > 0, totals, 1)).max(1, keepdims=True)
+    totals = np.abs(scaled).sum(0, where=whole & np.isfinite(scaled))
+    signed = scaled / np.where(totals > 0, totals, 1)
+    shares = np.stack([np.abs(signed), -signed, signed], 2).max(1, initial=0)
     with np.errstate(divide="ignore", invalid="ignore"):
         return shares / (1 - shares).clip(0), totals.astype(np.float32)
 
@@ -95,46 +127,47 @@ def _warn_of_sparse(counts: np.ndarray) -> None:
             )
 
 
+def _limits(expected: Estimates, errors: np.ndarray) -> np.ndarray | None:
+    """The method's, without those that a held-out target passes."""
+    if (limits := expected.limits) is None:
+        return None
+    targets = (expected.predictions + errors).astype(np.float32)
+    passed = np.stack([targets < limits[:, 0], targets > limits[:, 1]], 2).any(0)
+    return np.where(passed, np.float32([-np.inf, np.inf]), limits)
+
+
 def fit(
-    held_out: HeldOut,
-    roles: Roles,
-    terms: np.ndarray,
-    fewest: int,
+    held_out: HeldOut, roles: Roles, expected: Estimates, fewest: int
 ) -> ScaledErrors:
-    """Weighs the terms of the errors' scale, and ranks the other errors over it.
+    """Weighs the estimates of the errors' sizes, and ranks the other errors over them.
 
     Args:
       held_out: With errors.
       roles: Of its rows.
-      terms: From `intervals.scale.terms`.
+      expected: For those rows, in NumPy.
       fewest: Cells with fewer targets of an output pool them.
     """
-    errors, cells = held_out.errors, held_out.cells
+    errors, cells, terms = held_out.errors, held_out.cells, np.asarray(expected.terms)
     assert errors is not None
-    terms = np.where(errors[..., None] > 0, terms[:, :, 1], terms[:, :, 0])
-    signs, errors = np.sign(errors), np.abs(errors)
-    known, scored = (
-        held_out.known & ~roles.searching[:, None],
-        np.isfinite(terms).all(2),
-    )
-    tuning = roles.tuning & known & (terms.shape[2] > 1)  # One term needs no weight.
-    weights = np.array(
-        [
-            laplace_weights(terms[chosen, k], errors[chosen, k])
-            for k, chosen in enumerate((tuning & scored).T)
-        ],
-        np.float32,
-    )
+    known = held_out.known & ~roles.searching[:, None]
+    scored = np.isfinite(terms).all((2, 3))
+    tuning = roles.tuning & known & (terms.shape[3] > 1)  # One term needs no weight.
+    chosen = enumerate((tuning & scored).T)
+    weights = np.array([_weights(terms[x, k], errors[x, k]) for k, x in chosen], "f4")
+
     # A row that cannot be scored has infinite ends, so is covered at any quantile.
-    scaled = np.where(scored, errors / (terms * weights).sum(2), 0)
-    used = known & ~tuning
+    sizes = _on_side(np.asarray(expected.sizes(weights)), errors)
+    scaled, used = np.where(scored, errors / sizes, 0), known & ~tuning
     _warn_of_sparse(used.sum(0))
     whole = np.asarray(used.all(1, keepdims=True))
     odds, totals = _joint_odds(scaled, whole)
+    odds *= 1 + MARGIN
     return ScaledErrors(
         weights,
-        _ranked(scaled, used, cells, fewest),
-        _ranked(odds, whole, cells, fewest),
+        _ranked(np.abs(scaled) * (1 + MARGIN), used, cells, fewest),
+        _ranked(odds[:, :1], whole, cells, fewest),
         totals,
-        signed=_ranked(signs * scaled, used, cells, fewest),
+        signed=_ranked(scaled, used, cells, fewest),
+        joint_sides=_ranked(odds[:, 1:], whole.repeat(2, 1), cells, fewest),
+        limits=_limits(expected, errors),
     )

@@ -2,10 +2,12 @@
 
 A network's training errors alone are a poor guide, since it can all but memorise its
 targets. So the neighbours' targets count too: where they are far from the prediction,
-it is often wrong. Familiar rows cannot teach how errors grow beyond them. There the
-expected error tends to that of a guess, as a Gaussian process returns to its prior.
+it is often wrong, and on their side. Familiar rows cannot teach how errors grow beyond
+them. There the interval tends to the spread of the targets, as a Gaussian process
+returns to its prior.
 
-The constants were chosen on other splits, elements and regions than the study's.
+The constants were chosen on other splits, elements, regions and networks than the
+studies'.
 """
 
 from typing import NamedTuple
@@ -17,14 +19,30 @@ import numpy as np
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
 from jaxuq._data.reservoir import Sample
+from jaxuq._methods.shared.growth import Growth
 from jaxuq._numerics import matrices
 
 _FAMILIAR = 0.9  # The share of familiar rows whose expected errors do not grow.
+_NEAR = 0.7  # The share whose intervals owe nothing to the spread of the targets.
+_ATOM, _ATOM_ROWS = 0.02, 5  # So many targets at their extreme show it to be a limit.
 
 # Saved detectors are scored with these, so they never change.
 _PRIOR_WEIGHT = 0.05  # Of all training rows together, for where no target is near
 _CONSTANT = 0.02  # Of a guess's error
 _POWER = 0.25  # Of the squared distance
+_LEAN = 0.3  # The share of the neighbours' mean offset that moves the gap to their side
+_FALLBACK = 0.35  # The odds of the targets' spread, for each unit of log distance
+
+
+@saved_as("regression.Targets")
+class Targets(NamedTuple):
+    """How the training targets are distributed, and where the predictions begin."""
+
+    mean: Array  # [outputs]
+    central: Array  # [outputs, 2], the ends of their central 90%
+    origins: Array  # [outputs, 2], zero, and the end of the predictions' short tail
+    slopes: Array  # [outputs, 2], the mean error over the mean distance from those
+    near: Array  # [1], the log squared distance from which intervals tend to `central`
 
 
 @saved_as("regression.ErrorModel")
@@ -37,38 +55,72 @@ class ErrorModel(NamedTuple):
     mean_error: Array  # [outputs], of all rows
     guess_error: Array  # [outputs], the root-mean-square gap between two targets
     limit: Array  # [1], of a familiar row's log squared distance
+    biases: Array | None = None  # [outputs, landmarks], the mean signed error
+    overall: Targets | None = None
+    target_limits: Array | None = None  # As `Method.target_limits`
 
-    def terms(self, kernel: Array, predictions: Array) -> jax.Array:
-        """Estimates of each error's size, `[n, outputs, 3]`.
+    def local(self, kernel: Array, predictions: Array) -> jax.Array:
+        """Means over the neighbours, `[n, outputs, 4]`.
 
-        They are the neighbours' mean gap from the prediction, their mean error, and a
-        constant. The `kernel`, `[n, landmarks]`, weighs each of a landmark's rows.
+        They are of the gap from the prediction to their targets, and of their errors:
+        first in size, then with signs. The `kernel`, `[n, landmarks]`, weighs each of a
+        landmark's rows.
         """
 
         def sums(output: tuple[Array, ...]) -> jax.Array:
-            counts, targets, errors, predicted = output
+            counts, targets, errors, biases, predicted = output
             weights = kernel * counts[None]
-            gaps = jnp.abs(targets[None] - predicted[:, None])
-            parts = weights, weights * gaps, weights * errors[None]
-            return jnp.stack([x.sum(1) for x in parts])
+            gaps = targets[None] - predicted[:, None]
+            parts = jnp.abs(gaps), errors[None], gaps, biases[None]
+            return jnp.stack([weights.sum(1), *((weights * x).sum(1) for x in parts)])
 
-        by_output = self.counts, self.targets, self.errors, predictions.T
-        total, gaps, errors = jax.lax.map(sums, by_output).transpose(1, 2, 0)
-        guess, total = self.guess_error[None], total + _PRIOR_WEIGHT
-        found = [
-            (gaps + _PRIOR_WEIGHT * guess) / total,
-            (errors + _PRIOR_WEIGHT * self.mean_error[None]) / total,
-            jnp.broadcast_to(_CONSTANT * guess, total.shape),
-        ]
-        return jnp.stack(found, axis=2)
+        biases = 0 * self.errors if self.biases is None else self.biases
+        by_output = self.counts, self.targets, self.errors, biases, predictions.T
+        found = jax.lax.map(sums, by_output).transpose(2, 0, 1)
+        none = jnp.zeros_like(self.mean_error)
+        priors = jnp.stack([self.guess_error, self.mean_error, none, none], 1)[None]
+        total = found[..., :1] + _PRIOR_WEIGHT
+        return (found[..., 1:] + _PRIOR_WEIGHT * priors) / total
 
-    def growth(self, terms: Array, log_distances: Array) -> jax.Array:
-        """The factor on the `terms` of rows this far out, `[n, outputs]`."""
-        beyond = jax.nn.relu(log_distances - self.limit)[:, None]
-        growth = jnp.exp(_POWER * beyond)
-        share = -jnp.expm1(-beyond / 2)  # 1 − limit / distance
-        shortfall = self.guess_error[None] / (growth * terms.sum(2))
-        return growth * jnp.maximum(shortfall, 1) ** share
+    def terms(
+        self, local: Array, predictions: Array, log_distances: Array
+    ) -> jax.Array:
+        """Estimates of an error's size below and above, `[n, outputs, 2, 8]`.
+
+        They are the neighbours' gap from the prediction, their error, and a constant;
+        how far their targets, and their errors, lean to that side; two in proportion to
+        the prediction; and one in proportion to the squared distance.
+        """
+        gap, error, offset, bias = jnp.unstack(local[:, :, None], axis=3)
+        constant = _CONSTANT * self.guess_error[None, :, None]
+        found = [gap, error, constant]
+        if self.overall is not None:
+            sides = np.array([[[-1, 1]]], np.float32)
+            sizes = jnp.abs(predictions[..., None] - self.overall.origins[None])
+            nearness = jnp.exp(jnp.minimum(log_distances - self.limit, 0))
+            found[0] += _LEAN * sides * offset
+            found += [
+                jax.nn.relu(sides * offset),
+                jax.nn.relu(sides * bias),
+                *jnp.split(sizes * self.overall.slopes[None], 2, axis=2),
+                nearness[:, None, None] * self.mean_error[None, :, None],
+            ]
+        shape = (*predictions.shape, 2)
+        return jnp.stack([jnp.broadcast_to(x, shape) for x in found], axis=3)
+
+    def growth(self, predictions: Array, log_distances: Array) -> Growth | jax.Array:
+        """How the intervals of rows this far out widen."""
+        factor = jnp.exp(_POWER * jax.nn.relu(log_distances - self.limit))
+        factor = jnp.broadcast_to(factor[:, None], predictions.shape)
+        if self.overall is None:
+            return factor
+        mean, central = self.overall.mean[None], self.overall.central[None]
+        to_ends = predictions - central[..., 0], central[..., 1] - predictions
+        # To a target drawn at random. It is large for a prediction beyond them all.
+        typical = jnp.hypot(predictions - mean, self.guess_error[None] / 2**0.5)
+        reach = jnp.maximum(jnp.stack(to_ends, axis=2), typical[..., None])
+        odds = _FALLBACK * jax.nn.relu(log_distances - self.overall.near)
+        return Growth(factor, reach, odds / (1 + odds), jnp.zeros_like(odds))
 
 
 def _spread(targets: np.ndarray) -> np.ndarray:
@@ -78,24 +130,51 @@ def _spread(targets: np.ndarray) -> np.ndarray:
     return np.where(spread > 0, spread, size)
 
 
+def _floors(targets: np.ndarray) -> np.ndarray:
+    """Each output's least target if many have it, else 0 if none is less, else -∞."""
+    least, known = np.nanmin(targets, 0), np.sum(~np.isnan(targets), 0)
+    ties = np.sum(targets == least, 0)
+    is_atom = (ties >= np.maximum(_ATOM * known, _ATOM_ROWS)) & (ties < known)
+    # A target in float64 may lie just below its float32.
+    atom = np.where(least == 0, 0, np.nextafter(least, np.float32(-np.inf)))
+    is_positive = (least >= 0) & (ties < known)
+    return np.where(is_atom, atom, np.where(is_positive, 0, -np.inf))
+
+
+def _overall(
+    targets: np.ndarray, predictions: np.ndarray, error: np.ndarray, near: np.ndarray
+) -> Targets:
+    least, middle, greatest = np.quantile(predictions, [0, 0.5, 1], axis=0)
+    start = np.where(middle - least <= greatest - middle, least, greatest)
+    origins = np.stack([np.zeros_like(start), start], 1)
+    sizes = np.abs(predictions[..., None] - origins).mean(0)
+    slopes = np.divide(error[:, None], sizes, np.zeros_like(sizes), where=sizes > 0)
+    central = np.nanquantile(targets, [0.05, 0.95], axis=0).T
+    return Targets(np.nanmean(targets, 0), central, origins, slopes, near)
+
+
 def fit(
     sample: Sample, cells: np.ndarray, landmarks: int, log_distances: np.ndarray
 ) -> ErrorModel:
     """From each row's landmark, and the `log_distances` of some familiar rows."""
     targets = sample.labels.astype(np.float64)
-    errors = np.abs(targets - sample.activations.logits)
+    predictions = np.asarray(sample.activations.logits, np.float64)
+    errors = targets - predictions
 
     def sums(values: np.ndarray) -> np.ndarray:
         columns = np.nan_to_num(values).T
         return np.stack([np.bincount(cells, x, landmarks) for x in columns])
 
-    counts = sums(~np.isnan(targets))
-    found = (
+    counts, mean_error = sums(~np.isnan(targets)), np.nanmean(np.abs(errors), 0)
+    found = ErrorModel(
         counts,
         sums(targets) / counts.clip(1),
-        sums(errors) / counts.clip(1),
-        np.nanmean(errors, 0),
+        sums(np.abs(errors)) / counts.clip(1),
+        mean_error,
         np.sqrt(2) * _spread(targets),
         np.quantile(log_distances, [_FAMILIAR]),
+        sums(errors) / counts.clip(1),
+        _overall(targets, predictions, mean_error, np.quantile(log_distances, [_NEAR])),
+        np.stack([_floors(sample.labels), -_floors(-sample.labels)], 1),
     )
-    return ErrorModel(*(x.astype(np.float32) for x in found))
+    return jax.tree.map(lambda x: np.ascontiguousarray(x, np.float32), found)

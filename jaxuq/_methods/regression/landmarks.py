@@ -29,6 +29,7 @@ class Landmarks(NamedTuple):
     slopes: Array  # [axes, folds, size], minus twice their coordinates
     offsets: Array  # [folds, size], their squared lengths
     well_predicted: Array  # [folds, size], and false for a repeat
+    discounts: Array | None = None  # [folds, size], from `large.discounts`
 
     def squared_distances(self, points: Array) -> Array:
         """From each of the `points` to every landmark, `[n, folds, size]`."""
@@ -37,9 +38,15 @@ class Landmarks(NamedTuple):
         squared += self.offsets.reshape(1, -1) + xp.square(points).sum(1)[:, None]
         return xp.maximum(squared, 0).reshape(-1, *self.offsets.shape)
 
-    def to_well_predicted(self, squared: Array, k: int) -> Array:
-        """The `k`-th least of each row's `squared` distances to those, `[n]`."""
+    def to_well_predicted(self, squared: Array, off_axes: Array, k: int) -> Array:
+        """The `k`-th least of each row's `squared` distances to those, `[n]`.
+
+        A discount also applies to `Placed.off_axes`, which the result still leaves out.
+        """
         xp = squared.__array_namespace__()
+        if self.discounts is not None:
+            off_axes, discounts = off_axes[:, None, None], self.discounts[None]
+            squared = squared * discounts + off_axes * (discounts - 1)
         squared = xp.where(self.well_predicted[None], squared, xp.inf)
         squared = squared.reshape(-1, self.offsets.size)
         if k == 1:
@@ -62,8 +69,8 @@ def kernel(squared: Array) -> jax.Array:
 
 def fit(
     points: np.ndarray, held: np.ndarray, well_predicted: np.ndarray, outputs: int
-) -> tuple[Landmarks, np.ndarray]:
-    """The landmarks, and for each of the `points` the one that stands for it.
+) -> tuple[Landmarks, np.ndarray, np.ndarray]:
+    """The landmarks, their indices in `points`, and the one nearest each point.
 
     The rows that are `held` out become landmarks only if there is room to spare.
     """
@@ -88,4 +95,4 @@ def fit(
         np.square(points[rows]).sum(2),
         well_predicted[rows] & (slots < count),
     )
-    return found, cells % folds * size + cells // folds
+    return found, rows, cells % folds * size + cells // folds

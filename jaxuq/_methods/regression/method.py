@@ -16,7 +16,7 @@ from jaxuq._methods import familiarity
 from jaxuq._methods.familiarity import Familiarity
 from jaxuq._methods.protocol import Method, Scores
 from jaxuq._methods.registry import register_method
-from jaxuq._methods.regression import errors, landmarks
+from jaxuq._methods.regression import errors, landmarks, large
 from jaxuq._methods.regression.errors import ErrorModel
 from jaxuq._methods.regression.landmarks import Landmarks
 from jaxuq._methods.shared import settings
@@ -38,16 +38,19 @@ class State(NamedTuple):
         """As `Method.evaluate`."""
         placed = self.familiarity.frame.place(rows.layers)
 
-        def measure(block: tuple[Array, Array]) -> tuple[Array, jax.Array]:
-            points, predictions = block
+        def measure(block: tuple[Array, ...]) -> tuple[Array, jax.Array]:
+            points, off_axes, predictions = block
             squared = self.landmarks.squared_distances(points)
-            terms = self.errors.terms(landmarks.kernel(squared), predictions)
-            return self.landmarks.to_well_predicted(squared, k), terms
+            local = self.errors.local(landmarks.kernel(squared), predictions)
+            return self.landmarks.to_well_predicted(squared, off_axes, k), local
 
-        squared, terms = map_blocks(measure, (placed.points, rows.logits), _BLOCK)
+        squared, local = map_blocks(
+            measure, (placed.points, placed.off_axes, rows.logits), _BLOCK
+        )
         log_distances = placed.log_distances(squared)
         return self.familiarity.scores(rows.layers, placed, log_distances)._replace(
-            error_terms=terms, error_growth=self.errors.growth(terms, log_distances)
+            error_terms=self.errors.terms(local, rows.logits, log_distances),
+            error_growth=self.errors.growth(rows.logits, log_distances),
         )
 
     def embed(self, rows: Activations) -> Array:
@@ -55,9 +58,13 @@ class State(NamedTuple):
         return self.familiarity.frame.place(rows.layers).points
 
 
-def _losses(sample: Sample) -> np.ndarray:
-    """Each row's mean squared error over the targets that it has, on one footing."""
+def _losses(sample: Sample, magnitudes: np.ndarray) -> np.ndarray:
+    """Each row's mean squared error over the targets that it has, on one footing.
+
+    A large prediction may err in proportion.
+    """
     misses = np.abs(sample.labels.astype(np.float64) - sample.activations.logits)
+    misses /= np.maximum(magnitudes, 1)[:, None]
     for k in np.flatnonzero(np.isnan(misses).all(0)):
         raise InputError(
             f"Output {k} has no target in any of the {len(misses)} training rows. Give "
@@ -77,11 +84,12 @@ class LatentRegression(Method):
     nearest landmark that the model predicts well. The prediction has no part in it, so
     a change that leaves the layers as they are, such as a molecule's rotation, is not
     novel. A row far from all training rows in any one layer is junk, as in
-    `LatentDistances`. The score is above 0.5 for 95% of some rows that were set aside.
+    `LatentDistances`. The landmarks of the largest predictions reach farther, so that
+    those keep their share. The score is above 0.5 for 95% of some rows set aside.
 
     For `interval`, a row's error is expected to follow those of the training rows
     around it, and how far their targets lie from its prediction. It grows with `d`, and
-    for an unfamiliar row tends to the error of a guess. A target may be NaN.
+    an unfamiliar row's interval tends to the spread of the targets. These may be NaN.
 
     Attributes:
       k: Which landmark to measure to. The nearest is the quickest.
@@ -108,7 +116,11 @@ class LatentRegression(Method):
         object.__setattr__(self, "well_predicted", float(self.well_predicted))
 
     def fit(self, sample: Sample) -> State:
-        loss, held = _losses(sample), familiarity.validation_rows(self, sample)
+        magnitudes = large.magnitudes(sample.activations.logits)
+        loss, held = (
+            _losses(sample, magnitudes),
+            familiarity.validation_rows(self, sample),
+        )
         layers = familiarity.fit_layers(
             sample.activations.layers, ~held, axes=_AXES, normalize=False
         )
@@ -121,23 +133,38 @@ class LatentRegression(Method):
             whitening=_WHITENING,
         )
         good = ~held & (loss <= np.quantile(loss[~held], self.well_predicted))
-        kept, cells = landmarks.fit(points, held, good, sample.labels.shape[1])
+        kept, rows, cells = landmarks.fit(points, held, good, sample.labels.shape[1])
         if (count := np.sum(kept.well_predicted)) < self.k:
             raise InputError(
                 f"k={self.k} needs as many well-predicted landmarks, but there are "
                 f"{count}. Lower `k`, or raise `well_predicted`."
             )
 
-        def measure(block: np.ndarray) -> Array:
-            return kept.to_well_predicted(kept.squared_distances(block), self.k)
+        def measure(block: np.ndarray, discounts: np.ndarray) -> tuple[Array, Array]:
+            """From these rows to the other landmarks: squared, and as a logarithm."""
+            placed = frame.place(sample.activations[block].layers)
+            squared = kept.squared_distances(placed.points)
+            squared = np.where(rows[None] == block[:, None, None], np.inf, squared)
+            reaching = kept._replace(discounts=discounts[rows])
+            squared = reaching.to_well_predicted(squared, placed.off_axes, self.k)
+            return squared, placed.log_distances(squared)
 
-        squared = map_host_blocks(measure, points[held])
+        discounts = np.ones(len(points), np.float32)
+        if count > self.k:  # A landmark has `k` others to measure to.
+            discounts = large.discounts(magnitudes, good, lambda *x: measure(*x)[1])
+        kept = kept._replace(discounts=discounts[rows])
+        squared = map_host_blocks(
+            lambda x: measure(x, discounts)[0], np.flatnonzero(held)
+        )
         fitted, usual = familiarity.fit(sample, held, layers, frame, points, squared)
         head = errors.fit(sample, cells, kept.well_predicted.size, usual)
         return State(fitted, kept, head)
 
     def evaluate(self, state: State, activations: Activations) -> Scores:
         return state.evaluate(activations, self.k)
+
+    def target_limits(self, state: State) -> Array | None:
+        return getattr(state.errors, "target_limits", None)
 
     def embed(self, state: State, activations: Activations) -> Array:
         return state.embed(activations)
