@@ -87,10 +87,7 @@ class Atoms(NamedTuple):
     rejected: np.ndarray
     error: np.ndarray  # [atoms, 3]
     half_width: np.ndarray  # [atoms, 3]
-
-    @property
-    def covered(self) -> np.ndarray:
-        return self.error <= self.half_width
+    covered: np.ndarray  # [atoms, 3]
 
 
 def judge(detector: jaxuq.Detector, rows: jaxuq.Activations, true: np.ndarray) -> Atoms:
@@ -100,6 +97,7 @@ def judge(detector: jaxuq.Detector, rows: jaxuq.Activations, true: np.ndarray) -
         rejected=~np.ravel(jaxuq.accept(detector, rows)),
         error=1000 * np.abs(rows.logits - true).reshape(-1, 3),
         half_width=1000 * np.asarray(high - low).reshape(-1, 3) / 2,
+        covered=np.reshape((low <= true) & (true <= high), (-1, 3)),
     )
 
 

@@ -50,10 +50,10 @@ def _form(forms: Array) -> np.ndarray:
     return np.select([binary, probabilities, logs], [2, 0, 1], 3)
 
 
-def first_rows(logits: Array, mask: Array | None) -> np.ndarray:
+def first_rows(logits: Array, mask: Array | None, count: int = _HEAD) -> np.ndarray:
     """The real ones among the first few, of arrays that are `padding.is_local`."""
     given = logits, mask
-    head = padding.rearrange(lambda xs: jax.tree.map(lambda x: x[:_HEAD], xs), given)
+    head = padding.rearrange(lambda xs: jax.tree.map(lambda x: x[:count], xs), given)
     x = checks.as_float32(head[0])
     return x if mask is None else x[np.asarray(head[1]) != 0]
 

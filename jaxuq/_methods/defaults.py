@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxuq._core import checks
+from jaxuq._core import checks, outputs, padding
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import multi_hot
 from jaxuq._data.source import Batch
+from jaxuq._kinds.forms import first_rows
 from jaxuq._methods.distances.method import LatentDistances
 from jaxuq._methods.latent_neighbors import LatentNeighbors
 from jaxuq._methods.multi_label.method import LatentMultiLabel
@@ -15,6 +16,8 @@ from jaxuq._methods.probe import Probe
 from jaxuq._methods.protocol import Method
 
 _MOST_CLASSES = 8192  # More are a vocabulary, most of which has no rows to model.
+_LARGEST_LOGIT = 300  # Some language models have logits near -100.
+_FEWEST_OUTPUTS, _PROBED = 32, 1024  # The second counts inputs.
 
 
 def default_method(labelled: bool, classes: int) -> Method:
@@ -40,6 +43,8 @@ def method_for_batches(batches: Iterable[Batch]) -> Method:
                 "A method stands in the place of the labels. Pass method=."
             )
         columns = checks.signature_of(activations).classes
+        if labels is None:
+            _warn_of_regressor(activations, columns)
         if labels is None or columns < 2 or _shape(labels) != activations.logits.shape:
             break
         tally = tally.merge(multi_hot.tally(activations, labels))
@@ -48,6 +53,25 @@ def method_for_batches(batches: Iterable[Batch]) -> Method:
     if tally.is_multi_label():
         return LatentMultiLabel(sigmoid=not tally.not_sigmoid)
     return default_method(labels is not None, columns)
+
+
+def _warn_of_regressor(activations: Activations, columns: int) -> None:
+    """With no labels, outputs are read as logits. These may plainly be quantities."""
+    given = activations.logits, activations.mask
+    if not columns or not padding.is_local(given):
+        return
+    x = first_rows(*given, _PROBED)
+    x = x[np.isfinite(x) & (x > outputs.MASKED / 10)]
+    if len(x) < _FEWEST_OUTPUTS:
+        return
+    always_yes = columns == 1 and x.min() >= 0 and x.max() > 1
+    if always_yes or np.median(np.abs(x)) > _LARGEST_LOGIT:
+        checks.warn(
+            f"The outputs, near {np.median(x):.3g}, look like a regressor's, but with "
+            "no labels they are read as logits, and each prediction is a class. For a "
+            "regressor, pass the targets and method=jaxuq.LatentRegression(). To "
+            "detect novel inputs alone, leave `logits` out."
+        )
 
 
 def _shape(labels: Array) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import pytest
 from support import blobs, curve
 
 import jaxuq
-from jaxuq._kinds.agreement import check_label_order, check_target_order
+from jaxuq._kinds.agreement import check_label_order, check_targets
 
 PRIORS = {
     "two": [1, 1],
@@ -94,7 +94,7 @@ def test_real_models_raise_nothing_in_any_order(name, distance):
 def test_shuffled_targets_are_found(outputs, start, text):
     cases = [regressor(0.9, seed, outputs) for seed in SEEDS]
     cases = [(shuffled(y, start), f) for y, f in cases]
-    assert count_warnings(text, check_target_order, cases) >= 9
+    assert count_warnings(text, check_targets, cases) >= 9
 
 
 @pytest.mark.parametrize("correlation", [0.15, 0.6, 0.8, 0.95])
@@ -102,11 +102,11 @@ def test_real_regressors_raise_nothing_in_any_order(correlation):
     for seed in SEEDS:
         targets, predictions = regressor(correlation, seed)
         for order in (np.arange(2000), targets.argsort(0), predictions.argsort(0)):
-            check_target_order(targets[order.ravel()], predictions[order.ravel()])
+            check_targets(targets[order.ravel()], predictions[order.ravel()])
         useless, guesses = regressor(0, seed + 10, 3)
-        check_target_order(np.c_[useless, targets], np.c_[guesses, predictions])
-        check_target_order(targets, np.zeros_like(predictions))
-        check_target_order(targets[:2], predictions[:2])
+        check_targets(np.c_[useless, targets], np.c_[guesses, predictions])
+        check_targets(targets, np.zeros_like(predictions))
+        check_targets(targets[:2], predictions[:2])
 
 
 @pytest.mark.parametrize("recall", [0, 0.2, 0.5, 0.9])

@@ -1,6 +1,8 @@
 """Error bars on the properties of materials, for familiar and for unseen elements."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -21,6 +23,10 @@ MEMBERS = 5
 _WIDTHS = 128, 128, 64
 _RIDGES = np.logspace(-8, 1, 10)  # Of the mean eigenvalue
 _FLOORS = 0, 0.1, 0.3, 1, 3, 10  # Of the median spread
+_LEVELS = (1 - COVERAGE) / 2, 0.5, (1 + COVERAGE) / 2  # Of the quantile heads
+_TIMINGS = 15
+
+Ends = tuple[np.ndarray, np.ndarray]
 
 
 class Perceptron(nn.Module):
@@ -47,6 +53,12 @@ def _beta_nll(outputs: Array, targets: Array) -> jax.Array:
     return jax.lax.stop_gradient(jnp.sqrt(variance)) * loss
 
 
+def _pinball(outputs: Array, targets: Array) -> jax.Array:
+    """The loss whose minimum is at the quantiles `_LEVELS`."""
+    errors = jnp.asarray(targets - outputs)
+    return errors * (np.array([_LEVELS], np.float32) - (errors < 0))
+
+
 def llpr(last: np.ndarray, train: np.ndarray, ridges: np.ndarray) -> list[np.ndarray]:
     """`√(fᵀ(FᵀF + λI)⁻¹f)` on the last layer (Bigi et al., 2024), for each ridge."""
     features = np.c_[last, np.ones(len(last))]
@@ -57,23 +69,54 @@ def llpr(last: np.ndarray, train: np.ndarray, ridges: np.ndarray) -> list[np.nda
     ]
 
 
-def interval_scores(errors: np.ndarray, half: np.ndarray) -> np.ndarray:
+def interval_scores(low: np.ndarray, high: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The width, and a charge for a miss (Gneiting and Raftery, 2007)."""
-    return 2 * half + 2 / (1 - COVERAGE) * np.maximum(errors - half, 0)
+    misses = np.maximum(low - y, 0) + np.maximum(y - high, 0)
+    return high - low + 2 / (1 - COVERAGE) * misses
 
 
-def _tuned(
-    scales: Sequence[np.ndarray], errors: np.ndarray, held: np.ndarray
-) -> np.ndarray:
-    """Half-widths from the scale that does best on a quarter of the `held` rows."""
-    tuning, rest = np.split(held, [len(held) // 4])
+def _around(
+    centre: np.ndarray, scale: np.ndarray, y: np.ndarray, held: np.ndarray
+) -> Ends:
+    half = half_widths(scale, np.abs(y - centre), held)
+    return centre - half, centre + half
 
-    def loss(scale: np.ndarray) -> float:
-        return interval_scores(errors, half_widths(scale, errors, tuning))[
-            tuning
-        ].mean()
 
-    return half_widths(min(scales, key=loss), errors, rest)
+def conformalized(heads: np.ndarray, y: np.ndarray, held: np.ndarray) -> Ends:
+    """The outer quantiles, moved apart until they cover (Romano et al., 2019)."""
+    low, high = heads.min(1, keepdims=True), heads.max(1, keepdims=True)
+    misses = np.sort(np.maximum(low - y, y - high)[held], 0)
+    margin = misses[math.ceil(round(COVERAGE * (len(held) + 1), 6)) - 1]
+    # Rounding must not uncover targets that tie, as band gaps of zero do.
+    return low - margin - 1e-6, high + margin + 1e-6
+
+
+def _seconds(function: Callable[..., object], *arguments: object) -> float:
+    """The median processor time of a call under `jit`."""
+    compiled, found = jax.jit(function), []
+    for _ in range(_TIMINGS):
+        start = time.process_time()
+        jax.block_until_ready(compiled(*arguments))
+        found.append(time.process_time() - start)
+    return float(np.median(found))
+
+
+def _passes(
+    forward: Callable[[Array], Activations], detector: jaxuq.Detector, x: Array
+) -> dict[str, float]:
+    """The time of the network with our intervals, or with LLPR, over its own."""
+
+    def rigidity(x: Array, root: Array) -> tuple[Array, Array]:
+        rows = forward(x)
+        return rows.logits, jnp.square(rows.layers["logits:input"] @ root).sum(1)
+
+    x = jnp.asarray(x)
+    plain = _seconds(lambda x: forward(x).logits, x)
+    ours = _seconds(lambda x, guard: jaxuq.interval(guard, forward(x)), x, detector)
+    return {
+        "latent": ours / plain,
+        "llpr": _seconds(rigidity, x, jnp.eye(_WIDTHS[-1])) / plain,
+    }
 
 
 def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFrame:
@@ -87,38 +130,62 @@ def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFra
     x = np.sqrt(compounds.shares.to_numpy(np.float32))
     y = standardised(compounds.targets[:, None], train)
 
-    def trained(key: jax.Array, outputs: int = 1) -> Activations:
-        model, loss = Perceptron(outputs), optax.squared_error
-        schedule = small_sets.Schedule(
-            _beta_nll if outputs > 1 else loss, steps, 128, 3e-3
+    def trained(
+        key: jax.Array,
+        outputs: int = 1,
+        loss: Callable[..., Array] = optax.squared_error,
+    ) -> Callable[[Array], Activations]:
+        model, schedule = (
+            Perceptron(outputs),
+            small_sets.Schedule(loss, steps, 128, 3e-3),
         )
         params = small_sets.train(model, schedule, key, x[train], y[train], len(train))
-        forward = jaxuq.capture(model, params, call=lambda model, x: model(x).logits)
-        return jax.device_get(forward(x))
+        return jaxuq.capture(model, params, call=lambda model, x: model(x).logits)
 
-    def with_floor(spread: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    def limited(ends: Ends) -> Ends:
+        """Cut at the least target if many have it, as our own intervals are."""
+        least = y[train].min()
+        floor = least if np.mean(y[train] == least) > 0.02 else -np.inf
+        return np.maximum(ends[0], floor), np.maximum(ends[1], floor)
+
+    def tuned(centre: np.ndarray, scales: Sequence[np.ndarray]) -> Ends:
+        """From the scale that does best on a quarter of the held-out rows."""
+        tuning, rest = np.split(held, [len(held) // 4])
+
+        def loss(scale: np.ndarray) -> float:
+            ends = limited(_around(centre, scale, y, tuning))
+            return interval_scores(*ends, y)[tuning].mean()
+
+        return limited(_around(centre, min(scales, key=loss), y, rest))
+
+    def with_floor(centre: np.ndarray, spread: np.ndarray) -> Ends:
         floors = np.median(spread[train]) * np.array(_FLOORS)
-        return _tuned([spread + floor for floor in floors], errors, held)
+        return tuned(centre, [spread + floor for floor in floors])
 
     head_key, *keys = jax.random.split(jax.random.key(seed), members + 1)
-    networks, head = [*map(trained, keys)], trained(head_key, 2).logits
-    first, draws = networks[0], np.stack([rows.logits for rows in networks])
+    networks = [*map(trained, keys)]
+    first, *others = (jax.device_get(forward(x)) for forward in networks)
+    head = np.asarray(trained(head_key, 2, _beta_nll)(x).logits)
+    heads = np.asarray(trained(head_key, len(_LEVELS), _pinball)(x).logits)
+    one, draws = first.logits, np.stack([rows.logits for rows in (first, *others)])
     mean, spread = draws.mean(0), draws.std(0) + 1e-9
-    of_one, of_mean, of_head = (
-        np.abs(f - y) for f in (first.logits, mean, head[:, :1])
-    )
     rigidities = llpr(np.asarray(first.layers["logits:input"]), train, _RIDGES)
     detector = jaxuq.fit(first[train], y[train], jaxuq.LatentRegression())
     detector = jaxuq.calibrate(detector, first[held], labels=y[held])
-    low, high = jax.device_get(jaxuq.interval(detector, first, COVERAGE))
     found = {
-        "latent": (of_one, (high - low) / 2),
-        "constant": (of_one, half_widths(np.ones_like(y), of_one, held)),
-        "llpr": (of_one, _tuned(rigidities, of_one, held)),
-        "variance_head": (of_head, with_floor(np.sqrt(_variance(head)), of_head)),
-        "ensemble": (of_mean, half_widths(spread, of_mean, held)),
-        "ensemble_floor": (of_mean, with_floor(spread, of_mean)),
+        "latent": (one, jax.device_get(jaxuq.interval(detector, first, COVERAGE))),
+        "constant": (one, limited(_around(one, np.ones_like(y), y, held))),
+        "llpr": (one, tuned(one, rigidities)),
+        "variance_head": (
+            head[:, :1],
+            with_floor(head[:, :1], np.sqrt(_variance(head))),
+        ),
+        "quantile_heads": (heads[:, 1:2], limited(conformalized(heads, y, held))),
+        "ensemble": (mean, _around(mean, spread, y, held)),
+        "ensemble_floor": (mean, with_floor(mean, spread)),
     }
+    passes = _passes(networks[0], detector, x)
+    passes |= {"ensemble": members, "ensemble_floor": members}
     accepted = np.asarray(jaxuq.accept(detector, first))  # The peers reject nothing.
     return pd.DataFrame(
         {
@@ -126,12 +193,13 @@ def run(compounds: Compounds, seed: int, steps: int, members: int) -> pd.DataFra
             "seed": seed,
             "method": method,
             "rows": name,
-            "score": interval_scores(errors, half)[rows].mean(),
-            "coverage": np.mean(errors[rows] <= half[rows]),
-            "width": 2 * half[rows].mean(),
-            "error": errors[rows].mean(),
+            "score": interval_scores(low, high, y)[rows].mean(),
+            "coverage": np.mean(((low <= y) & (y <= high))[rows]),
+            "width": (high - low)[rows].mean(),
+            "error": np.abs(y - centre)[rows].mean(),
             "accepted": accepted[rows].mean() if method == "latent" else 1.0,
+            "passes": passes.get(method, 1.0),
         }
-        for method, (errors, half) in found.items()
+        for method, (centre, (low, high)) in found.items()
         for name, rows in {"familiar": familiar, "unseen": has_unseen}.items()
     )

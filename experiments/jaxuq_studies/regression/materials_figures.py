@@ -14,7 +14,7 @@ _REFERENCE = "ensemble"
 
 def read(path: Path) -> pd.DataFrame:
     """With the column `ratio`: the interval score over the ensemble's, in that run."""
-    rows = results.read_rows(path, ["seed", "score", "coverage"], _KEYS)
+    rows = results.read_rows(path, ["seed", "score", "coverage", "passes"], _KEYS)
     results.check_whole(rows, path, [*_KEYS, "seed"], list(rows))
     reference = rows["score"].where(rows["method"] == _REFERENCE)
     runs = [rows[name] for name in ("task", "rows", "seed")]
@@ -25,18 +25,25 @@ def read(path: Path) -> pd.DataFrame:
 
 
 def text(rows: pd.DataFrame) -> str:
-    """A table for each kind of rows: the mean ratio, with the coverage in brackets."""
-    found = []
+    """A table for each kind of rows: the mean ratio, with the coverage in brackets.
+
+    The last column is the mean cost, in forward passes.
+    """
+    found, passes = [], rows.groupby("method")["passes"].mean()
     for name, part in rows.groupby("rows", sort=False):
         both = pd.concat([part, part.assign(task="mean")])
         means = both.groupby(["method", "task"], sort=False)[
             ["ratio", "coverage"]
         ].mean()
         body = [
-            [str(method), *(f"{a:.2f} ({b:.2f})" for a, b in each.to_numpy())]
+            [
+                str(method),
+                *(f"{a:.2f} ({b:.2f})" for a, b in each.to_numpy()),
+                f"{passes[method]:.1f}",
+            ]
             for method, each in means.groupby("method", sort=False)
         ]
-        header = [str(name).capitalize(), *both["task"].unique()]
+        header = [str(name).capitalize(), *both["task"].unique(), "passes"]
         found.append(tables.markdown(header, body))
     return "\n\n".join(found) + "\n"
 

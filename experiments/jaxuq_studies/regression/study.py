@@ -110,9 +110,10 @@ def run(table: Table, region: Region, seed: int, settings: Settings) -> pd.DataF
     low, high = jax.device_get(jaxuq.interval(detector, rows, COVERAGE))
     scores = np.asarray(jaxuq.score(detector, rows, raw=True))
     errors = np.abs(rows.logits - y)
-    found = {"latent": (errors, scores, (high - low) / 2)}
+    found = {"latent": (errors, scores, (low <= y) & (y <= high), high - low)}
     flat = half_widths(np.ones_like(errors), errors, held)
-    found["constant"] = errors, np.random.default_rng(seed).random(len(x)), flat
+    at_random = np.random.default_rng(seed).random(len(x))
+    found["constant"] = errors, at_random, errors <= flat, 2 * flat
     for method, sample in {
         "mc_dropout": lambda x: small_sets.thinned(
             model, members[0], x, mask_key, settings.passes
@@ -124,7 +125,7 @@ def run(table: Table, region: Region, seed: int, settings: Settings) -> pd.DataF
         seen_errors, seen_spread = _sampled(sample(seen_x), seen_y)
         powers = np.array([*map(_power, seen_spread.T, seen_errors.T)], np.float32)
         half = half_widths(spread**powers, errors, held)
-        found[method] = errors, -spread.mean(1), half
+        found[method] = errors, -spread.mean(1), errors <= half, 2 * half
 
     both = np.concatenate([known, novel])
     return pd.DataFrame(
@@ -134,12 +135,12 @@ def run(table: Table, region: Region, seed: int, settings: Settings) -> pd.DataF
             "seed": seed,
             "method": method,
             "auroc": jaxuq.metrics.auroc(scores[known], scores[novel]),
-            "coverage": np.mean(errors[known] <= half[known]),
-            "width": 2 * half[known].mean(),
-            "coverage_novel": np.mean(errors[novel] <= half[novel]),
-            "width_novel": 2 * half[novel].mean(),
+            "coverage": covered[known].mean(),
+            "width": width[known].mean(),
+            "coverage_novel": covered[novel].mean(),
+            "width_novel": width[novel].mean(),
             "risk_known": _risks(scores[known], errors[known]),
             "risk_all": _risks(scores[both], errors[both]),
         }
-        for method, (errors, scores, half) in found.items()
+        for method, (errors, scores, covered, width) in found.items()
     )

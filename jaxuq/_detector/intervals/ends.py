@@ -158,7 +158,7 @@ def _one_sided(signed: conformal.Ranked, coverage: Any, cell: jax.Array) -> jax.
 def factors(
     errors: ScaledErrors, cell: jax.Array, coverage: float, side: Side, joint: bool
 ) -> jax.Array:
-    """The conformal factors on the `error_sizes` of rows in each `cell`, in their shape.
+    """The conformal factors for rows in each `cell`, in the shape of `error_sizes`.
 
     Both ends share the misses equally, where there are enough held-out rows to place
     each. For one `side`, the other's factor means nothing. A negative factor puts a

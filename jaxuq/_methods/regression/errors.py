@@ -31,7 +31,7 @@ _PRIOR_WEIGHT = 0.05  # Of all training rows together, for where no target is ne
 _CONSTANT = 0.02  # Of a guess's error
 _POWER = 0.25  # Of the squared distance
 _LEAN = 0.3  # The share of the neighbours' mean offset that moves the gap to their side
-_FALLBACK = 0.35  # The odds of the targets' spread, for each unit of log distance
+_FALLBACK = 0.4  # The odds of the targets' spread, for each unit of log distance
 
 
 @saved_as("regression.Targets")

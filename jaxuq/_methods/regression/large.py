@@ -14,6 +14,9 @@ from jaxuq._numerics.matrices import TINY
 
 _FEWEST_ROWS, _MOST_ROWS = 12, 128  # That a band's distances are measured on
 _KEPT, _KEPT_OF_ALL = 0.9, 0.95
+# A band is left alone unless it loses this share of its rows, or lies out in a tail
+# that is heavier than a Gaussian's.
+_MOST_LOST, _HEAVY_TAIL = 0.3, 5
 _MOST_ROUNDS, _TOLERANCE = 10, 0.05  # The second is of a log squared distance.
 
 
@@ -30,8 +33,9 @@ def discounts(
 ) -> np.ndarray:
     """For each row, the factor on squared distances to it, which is at most 1.
 
-    The rows fall into bands: the smaller half, the next quarter, and so on. A band's
-    factor brings nine in ten of its rows within the distance that 95% of all rows keep.
+    The rows fall into bands: the smaller half, the next quarter, and so on. If many
+    rows of a band are beyond the distance that 95% of all rows keep, its factor brings
+    nine in ten within it.
 
     Args:
       magnitudes: Of the training rows.
@@ -48,11 +52,13 @@ def discounts(
     weights = np.repeat(np.divide([*map(len, bands)], counts), counts)
     centres = [np.median(magnitudes[x]) for x in bands]
     excess, found = np.zeros(len(bands)), np.ones(len(magnitudes), np.float32)
+    needy = np.array(centres) > _HEAVY_TAIL
     for _ in range(_MOST_ROUNDS):  # A row's nearest landmark may lie in another band.
         distances = [log_distances(x, found) for x in measured]
         limit = weighted.quantile(np.concatenate(distances), _KEPT_OF_ALL, weights)
         ends = np.array([np.quantile(x, _KEPT) for x in distances])
-        beyond = np.maximum(ends - max(limit, ends[0]), 0)
+        needy |= [np.mean(x > limit) > _MOST_LOST for x in distances]
+        beyond = needy * np.maximum(ends - max(limit, ends[0]), 0)
         if beyond.max() < _TOLERANCE:
             break
         excess = np.maximum.accumulate(excess + beyond)

@@ -4,9 +4,10 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.checks import check_share
+from jaxuq._core.checks import LARGEST_NORM, check_share
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._data import reservoir
@@ -48,7 +49,10 @@ class State(NamedTuple):
             measure, (placed.points, placed.off_axes, rows.logits), _BLOCK
         )
         log_distances = placed.log_distances(squared)
-        return self.familiarity.scores(rows.layers, placed, log_distances)._replace(
+        found = self.familiarity.scores(rows.layers, placed, log_distances)
+        overflowed = abs(rows.logits) / self.errors.guess_error[None] > LARGEST_NORM
+        return found._replace(
+            raw=jnp.where(overflowed.any(1), -jnp.inf, found.raw),
             error_terms=self.errors.terms(local, rows.logits, log_distances),
             error_growth=self.errors.growth(rows.logits, log_distances),
         )
