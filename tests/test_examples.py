@@ -41,6 +41,7 @@ def test_force_field(tmp_path):
     assert cool["covered"] == pytest.approx(0.9, abs=0.04)
     assert cool["rejected"] == pytest.approx(0.05, abs=0.03)
     assert hot["rejected"] > 2 * cool["rejected"]
+    assert hot["covered"] > 0.8
     assert hot["mean half-width"] > cool["mean half-width"]
     assert hot["mean error if rejected"] > hot["mean error if accepted"]
     assert path.stat().st_size > 10_000

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize
+from scipy import optimize, stats
 from support import blobs, curve
 
 import jaxuq
@@ -63,11 +63,15 @@ def interval_score(ends):
 
 def test_the_weights_are_scipys_maximum_of_the_laplace_likelihood():
     random = np.random.default_rng(0)
-    terms = random.lognormal(size=(500, 4)) * [1, 1e4, 1, 0]
-    errors = terms @ [2, 1e-4, 0, 0] * random.exponential(size=500)
+    terms = random.lognormal(size=(500, 2, 4)) * [1, 1e4, 1, 0]
+    below, above = (terms @ [2, 1e-4, 0, 0]).T
+    is_above = random.random(500) < above / (below + above)
+    errors = np.where(is_above, above, -below) * random.exponential(size=500)
 
     def loss(weights):
-        return np.mean(np.log(terms @ weights) + errors / (terms @ weights))
+        below, above = (terms @ weights).T
+        scale, kappa = np.sqrt(below * above), np.sqrt(below / above)
+        return -stats.laplace_asymmetric.logpdf(errors, kappa, scale=scale).mean()
 
     best = optimize.minimize(lambda logs: loss(np.exp(logs)), [0, -9, 0, 0])
     found = laplace_weights(terms, errors)

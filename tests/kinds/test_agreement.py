@@ -1,13 +1,14 @@
-"""Labels in another order of rows, and swaps with a rare class."""
+"""Labels that fit far better once they are rearranged, or no better than chance."""
 
 import warnings
 
 import numpy as np
 import pytest
+from scipy import signal
 from support import blobs, curve
 
 import jaxuq
-from jaxuq._kinds.agreement import check_label_order, check_targets
+from jaxuq._kinds.agreement import check_label_order, check_tags, check_targets
 
 PRIORS = {
     "two": [1, 1],
@@ -123,3 +124,104 @@ def test_a_rare_class_that_is_swapped_is_told_from_one_that_is_missed(recall, ot
         swap[[other, 5]] = 5, other
         with pytest.warns(jaxuq.InputWarning, match=f"label 5 is column {other}"):
             check_label_order(swap[labels], predicted)
+
+
+def tokens(sequences, seed, follows=0.7):
+    """A chain in which each token suggests the next, and the best guesses at that."""
+    random, table = (
+        np.random.default_rng(seed),
+        np.random.default_rng(0).permutation(20),
+    )
+    found = random.integers(20, size=(sequences, 24))
+    for t in range(1, 24):
+        follow = random.random(sequences) < follows
+        found[follow, t] = table[found[follow, t - 1]]
+    return found, table[found]
+
+
+@pytest.mark.parametrize("sequences", [40, pytest.param(3000, marks=pytest.mark.slow)])
+def test_labels_that_are_the_input_tokens_are_one_position_off(sequences):
+    inputs, guesses = tokens(sequences, 0)
+    noise = np.random.default_rng(1).normal(size=(sequences, 24, 20))
+    rows = jaxuq.Activations({}, 9 * np.eye(20)[guesses] + noise)
+    detector = jaxuq.fit(rows[:, :-1], inputs[:, 1:], jaxuq.MaxSoftmax())
+    message = r"one position off.*next.*labels \[:, 1:\]"
+    with pytest.warns(jaxuq.InputWarning, match=message):
+        jaxuq.fit(rows, inputs, jaxuq.MaxSoftmax())
+    inputs, guesses = tokens(40, 1)
+    rows = jaxuq.Activations({}, 9 * np.eye(20)[guesses] - noise[:40] ** 2)
+    with pytest.warns(jaxuq.InputWarning, match=message):
+        jaxuq.calibrate(detector, rows, labels=inputs)
+
+
+def tagger(seed):
+    logits, noise = np.random.default_rng(seed).normal(size=(2, 1000, 4))
+    return logits + 0.4 * noise > 0.5, logits > 0.5
+
+
+def quantities(seed, correlation=0.95):
+    targets, predictions = regressor(correlation, seed, 3)
+    return np.log(targets), predictions
+
+
+@pytest.mark.parametrize(("step", "word"), [(1, "next"), (-1, "previous")])
+def test_a_shift_is_named_for_every_kind(step, word):
+    for check, (labels, answers) in {
+        check_label_order: bayes(PRIORS["many"], 3, 0, 1000),
+        check_tags: tagger(0),
+        check_targets: quantities(0),
+    }.items():
+        with pytest.warns(jaxuq.InputWarning, match=f"one position off.*{word}"):
+            check(np.roll(labels, step, 0), answers)
+
+
+def test_classes_that_take_turns_are_permuted_and_not_shifted():
+    with pytest.warns(jaxuq.InputWarning, match="label 0 is column 1, label 1 is"):
+        check_label_order(np.arange(300) % 3, np.arange(1, 301) % 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda y: y[:, [2, 1, 0]], r"target 0 is column 2, target 2 is column 0\."),
+        (lambda y: y[:, [1, 2, 0]], "target 0 is column 1, target 1 is column 2, t"),
+        (lambda y: -y, "output 0, 1, 2 fall.*other sign"),
+        (lambda y: y * [1, -1, 1], "output 1 fall.*other sign"),
+    ],
+)
+@pytest.mark.parametrize("correlation", [0.8, 0.99])
+def test_moved_and_flipped_targets_are_named(change, message, correlation):
+    targets, predictions = quantities(0, correlation)
+    gaps = np.random.default_rng(1).random(targets.shape) < 0.2
+    for origins, units in ((0, 1), ([0, 5, 1e4], [1, 1e-3, 50])):
+        y, f = (origins + units * x for x in (targets, predictions))
+        for given in (y, np.where(gaps, np.nan, y)):
+            with pytest.warns(jaxuq.InputWarning, match=message):
+                check_targets(change(given), f)
+
+
+def test_swapped_steps_of_a_forecast_are_named_though_they_correlate():
+    steps, noise = np.random.default_rng(0).normal(size=(2, 500, 3))
+    predictions = np.cumsum(steps * [1, 0.3, 0.3], 1)
+    targets = predictions + 0.05 * noise
+    check_targets(targets, predictions)
+    with pytest.warns(jaxuq.InputWarning, match="target 1 is column 2, target 2 is"):
+        check_targets(targets[:, [0, 2, 1]], predictions)
+
+
+def test_a_label_whose_ones_mean_no_is_named():
+    true, given = tagger(0)
+    with pytest.warns(jaxuq.InputWarning, match="output 2 fall.*Give 1 where"):
+        check_tags(true ^ (np.arange(4) == 2), given)
+
+
+@pytest.mark.parametrize("memory", [0.3, 0.5, 0.8, 0.95])
+def test_a_forecaster_that_a_regime_has_biased_gets_no_diagnosis(memory):
+    for seed in range(3):
+        shocks = np.random.default_rng(seed).normal(size=(1001, 1))
+        series = signal.lfilter([np.sqrt(1 - memory**2)], [1, -memory], shocks, axis=0)
+        y, f = series[1:], memory * series[:-1]
+        late = np.arange(1000)[:, None] > 500
+        for changed in (y, y + 4, y - 8, y + 6 * late, 1.6 * y + 5):
+            for origin, unit in ((0, 1), (200, 30)):
+                check_targets(origin + unit * changed, origin + unit * f)

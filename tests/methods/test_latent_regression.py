@@ -18,6 +18,7 @@ from jaxuq._data import reservoir
 from jaxuq._data.source import Source
 from jaxuq._data.stream import Stream
 from jaxuq._detector.scoring import evaluate
+from jaxuq._methods.regression import large
 from jaxuq._methods.shared import validation
 
 METHOD = jaxuq.LatentRegression()
@@ -64,12 +65,16 @@ def squared_distances(fitted, rows):
 
 
 @pytest.mark.parametrize("k", [1, 3])
-def test_scores_are_scipys_distances_to_the_well_predicted_rows(k):
+def test_scores_are_scipys_distances_to_the_well_predicted_rows(k, monkeypatch):
+    monkeypatch.setattr(large, "discounts", lambda x, *_: np.float32(1 / (1 + x)))
     (rows, targets, _), rest = drawn(TARGETS)
-    errors = np.abs(targets - rows.logits)
+    gaps = np.abs(rows.logits - np.median(rows.logits, 0))
+    magnitudes = np.linalg.norm(gaps / gaps.mean(0), axis=1) / 2**0.5
+    errors = np.abs(targets - rows.logits) / magnitudes.clip(1)[:, None]
     loss = np.square(errors / errors.mean(0)).sum(1)
-    good = rows[rest & (loss <= np.quantile(loss[rest], 0.9))]
-    squared = np.sort(squared_distances(rows[rest], good))[:, k - 1]
+    good = rest & (loss <= np.quantile(loss[rest], 0.9))
+    squared = squared_distances(rows[rest], rows[good]) / (1 + magnitudes[good])
+    squared = np.sort(squared)[:, k - 1]
     detector = jaxuq.fit(TRAIN, TARGETS, jaxuq.LatentRegression(k))
     found = evaluate(detector, TEST).scores
     expected = joint_score(detector._state.familiarity.joint, squared, found.support)
@@ -105,7 +110,7 @@ def test_the_expected_error_follows_the_prediction_without_a_jump(guard):
     def sweep(steps):
         rows = copied(TEST[np.zeros(steps + 1, int)])
         rows.logits[:, 0] += np.linspace(-3, 3, steps + 1)
-        return np.asarray(evaluate(guard, rows).scores.error_terms[:, 0].sum(1))
+        return np.asarray(evaluate(guard, rows).scores.error_terms[:, 0].sum(2).mean(1))
 
     coarse, fine = sweep(400), sweep(4000)
     assert coarse[200] + 2 < min(coarse[0], coarse[-1])
@@ -153,7 +158,7 @@ def test_exactly_the_conformal_count_of_held_out_rows_is_covered(detector):
 def test_intervals_widen_as_trust_falls(guard):
     rows, _ = curve(200, shift=2)
     low, high = jaxuq.interval(guard, rows)
-    np.testing.assert_allclose((low + high) / 2, rows.logits, atol=1e-5)
+    assert np.all((low < rows.logits) & (rows.logits < high))
     widths = np.asarray(high - low)[np.argsort(raw(guard, rows))]
     by_fifth = widths.reshape(5, 40, 2).mean(1)
     assert (np.diff(by_fifth, axis=0) < 0).all()
@@ -167,20 +172,31 @@ def test_error_terms_are_scipys_weighted_means_over_the_targets_that_exist():
     (rows, targets, _), rest = drawn(targets)
     order = np.argsort(~rest, kind="stable")
     squared = squared_distances(rows[rest], rows[order])
-    targets, errors = targets[order], np.abs(targets - rows.logits)[order]
+    targets, errors = targets[order], (targets - rows.logits)[order]
     folds = squared[:, np.arange(2048) % 2000].reshape(200, 32, 64)
     radii = folds.min(1).mean(1, keepdims=True) + 2e-3
     kernel = np.maximum(np.sqrt(radii / (squared + 1e-3)) - 1, 0)
     guess = 2**0.5 * np.nanstd(targets, 0)
-    expected = np.zeros((200, 2, 3))
-    expected[..., 2] = 0.02 * guess
+    means = np.zeros((4, 200, 2, 1))
+    priors = guess, np.nanmean(np.abs(errors), 0), [0, 0], [0, 0]
     for row, weights in enumerate(kernel):
-        terms = np.abs(targets - TEST.logits[row]), errors
-        for k, prior in enumerate([guess, np.nanmean(errors, 0)]):
-            values = np.ma.masked_invalid(np.vstack([terms[k], prior]))
-            expected[row, :, k] = np.ma.average(values, 0, np.r_[weights, 0.05])
-    found = evaluate(detector, TEST).scores.error_terms
-    np.testing.assert_allclose(found, expected, rtol=2e-3)
+        gaps = targets - TEST.logits[row]
+        for k, term in enumerate([np.abs(gaps), np.abs(errors), gaps, errors]):
+            values = np.ma.masked_invalid(np.vstack([term, priors[k]]))
+            means[k, row, :, 0] = np.ma.average(values, 0, np.r_[weights, 0.05])
+    gap, error, offset, bias = means
+    offset, bias = offset * [-1, 1], bias * [-1, 1]
+    size = np.abs(TEST.logits) * priors[1] / np.abs(TRAIN.logits).mean(0)
+    expected = np.broadcast_arrays(
+        gap + 0.3 * offset,
+        error,
+        0.02 * guess[:, None],
+        offset.clip(0),
+        bias.clip(0),
+        size[..., None],
+    )
+    found = evaluate(detector, TEST).scores.error_terms[..., :6]
+    np.testing.assert_allclose(found, np.stack(expected, 3), rtol=2e-3, atol=3e-4)
 
 
 def test_landmarks_hold_the_errors_of_many_rows():
@@ -247,7 +263,9 @@ def test_a_captured_model_with_one_flat_output():
     guard = jaxuq.calibrate(jaxuq.fit(train, y[:1600], METHOD), held, labels=y[1600:])
     low, high = jaxuq.interval(guard, held)
     assert low.shape == (400,)
-    assert np.sum((low <= y[1600:]) & (y[1600:] <= high)) == 361
+    assert (
+        np.sum((low <= y[1600:]) & (y[1600:] <= high)) == 362
+    )  # The 20th from each end
     by_row = jax.vmap(jaxuq.interval, (None, 0))(guard, held)
     np.testing.assert_allclose(by_row, (low, high), atol=1e-3)
     verdict = jax.jit(jaxuq.guard(forward, guard))(x[1600:])

@@ -68,8 +68,8 @@ def test_formulas_on_paper(formula, expected):
 
 
 def test_the_interval_score_and_llpr_on_paper():
-    scores = materials.interval_scores(np.array([0.5, 3]), np.array([1, 2]))
-    np.testing.assert_allclose(scores, [2, 4 + 20])
+    scores = materials.interval_scores(*np.array([[-1, -2, 1], [1, 2, 2], [0.5, 3, 0]]))
+    np.testing.assert_allclose(scores, [2, 4 + 20, 1 + 20])
     last = np.random.default_rng(0).normal(size=(30, 4))
     f = np.c_[last, np.ones(30)]
     gram = f[:20].T @ f[:20]
@@ -78,13 +78,19 @@ def test_the_interval_score_and_llpr_on_paper():
     np.testing.assert_allclose(found[:, 0] ** 2, np.diag(f @ inverse @ f.T))
 
 
+def test_conformalized_quantiles_on_paper():
+    heads, y = np.tile([1.0, 0, -1], (19, 1)), np.arange(19.0)[:, None]
+    low, high = materials.conformalized(heads, y, np.arange(19))
+    np.testing.assert_allclose([low[0, 0], high[0, 0]], [-17, 17], atol=1e-5)
+
+
 @pytest.mark.slow
 def test_a_task_of_matbench(command, tmp_path):
     sizes = "--steps=300", "--members=3", "--seeds=0"
     printed = command("regression", "--table=phonons", *sizes, f"--out={tmp_path}").out
     path = tmp_path / "materials" / "materials.csv"
     rows = pd.read_csv(path).set_index(["rows", "method"])
-    assert len(rows) == 2 * 6
+    assert len(rows) == 2 * 7
     np.testing.assert_allclose(rows["coverage"]["familiar"], 0.9, atol=0.08)
     assert rows["score"]["familiar", "latent"] < rows["score"]["familiar", "constant"]
     assert rows["width"]["unseen", "latent"] > rows["width"]["familiar", "latent"]

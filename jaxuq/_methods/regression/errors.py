@@ -24,24 +24,27 @@ from jaxuq._numerics import matrices
 
 _FAMILIAR = 0.9  # The share of familiar rows whose expected errors do not grow.
 _NEAR = 0.7  # The share whose intervals owe nothing to the spread of the targets.
+_TAIL = 3  # Mean deviations from the median, past which predictions have few examples
 _ATOM, _ATOM_ROWS = 0.02, 5  # So many targets at their extreme show it to be a limit.
 
 # Saved detectors are scored with these, so they never change.
 _PRIOR_WEIGHT = 0.05  # Of all training rows together, for where no target is near
 _CONSTANT = 0.02  # Of a guess's error
-_POWER = 0.25  # Of the squared distance
+_POWER = 0.25  # Of the squared distance, and of how far a prediction is in a tail
 _LEAN = 0.3  # The share of the neighbours' mean offset that moves the gap to their side
 _FALLBACK = 0.4  # The odds of the targets' spread, for each unit of log distance
 
 
 @saved_as("regression.Targets")
 class Targets(NamedTuple):
-    """How the training targets are distributed, and where the predictions begin."""
+    """How the training targets are distributed, and the predictions."""
 
     mean: Array  # [outputs]
     central: Array  # [outputs, 2], the ends of their central 90%
     origins: Array  # [outputs, 2], zero, and the end of the predictions' short tail
     slopes: Array  # [outputs, 2], the mean error over the mean distance from those
+    median: Array  # [outputs], of the predictions
+    tail: Array  # [outputs], how far from that their tails begin
     near: Array  # [1], the log squared distance from which intervals tend to `central`
 
 
@@ -109,11 +112,15 @@ class ErrorModel(NamedTuple):
         return jnp.stack([jnp.broadcast_to(x, shape) for x in found], axis=3)
 
     def growth(self, predictions: Array, log_distances: Array) -> Growth | jax.Array:
-        """How the intervals of rows this far out widen."""
+        """How the intervals of rows this far out, or with rare predictions, widen."""
         factor = jnp.exp(_POWER * jax.nn.relu(log_distances - self.limit))
         factor = jnp.broadcast_to(factor[:, None], predictions.shape)
         if self.overall is None:
             return factor
+        in_tail = (
+            jnp.abs(predictions - self.overall.median[None]) / self.overall.tail[None]
+        )
+        factor *= jnp.maximum(in_tail, 1) ** _POWER
         mean, central = self.overall.mean[None], self.overall.central[None]
         to_ends = predictions - central[..., 0], central[..., 1] - predictions
         # To a target drawn at random. It is large for a prediction beyond them all.
@@ -150,7 +157,9 @@ def _overall(
     sizes = np.abs(predictions[..., None] - origins).mean(0)
     slopes = np.divide(error[:, None], sizes, np.zeros_like(sizes), where=sizes > 0)
     central = np.nanquantile(targets, [0.05, 0.95], axis=0).T
-    return Targets(np.nanmean(targets, 0), central, origins, slopes, near)
+    deviation = np.abs(predictions - middle).mean(0)
+    tail = _TAIL * np.where(deviation > 0, deviation, _spread(targets))
+    return Targets(np.nanmean(targets, 0), central, origins, slopes, middle, tail, near)
 
 
 def fit(
