@@ -28,6 +28,7 @@ _STUDIES = {
     "paper": "Run that study over all of the paper's settings, resumably.",
     "figures": "Draw a study's tables and figures from its saved rows.",
     "compare": "Compare every detector on nineteen problems, or on your rows.",
+    "stream": "Follow guards through real drift, as labels come back.",
     "rotation": "Study confidence on rotated digits.",
     "regression": "Compare a regressor's uncertainty on a held-out region of inputs.",
     "active": "Compare ways to choose which images to label.",

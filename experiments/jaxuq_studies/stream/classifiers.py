@@ -46,7 +46,9 @@ class LastLayer:
 
         options = {"maxiter": _STEPS}
         start = self._change.ravel()
-        found = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
+        found = optimize.minimize(
+            loss, start, jac=True, method="L-BFGS-B", options=options
+        )
         self._change = found.x.reshape(self._change.shape)
 
 
@@ -54,7 +56,9 @@ def _calibrated(stream: Stream, method: str, default: jaxuq.Detector) -> jaxuq.D
     """The two peers read the logits alone, and get the default's rule for thresholds."""
     held_out, labels = stream.held_out
     if method in ("softmax", "refit"):
-        train, held_out = (Activations({}, x.logits) for x in (stream.train[0], held_out))
+        train, held_out = (
+            Activations({}, x.logits) for x in (stream.train[0], held_out)
+        )
         default = jaxuq.fit(train, stream.train.labels, jaxuq.MaxSoftmax())
     goal = {"max_error": stream.max_error, "amend": method == "amend"}
     return jaxuq.calibrate(default, held_out, labels=labels, **goal)  # type: ignore[arg-type]

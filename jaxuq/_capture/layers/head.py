@@ -85,7 +85,9 @@ def _before_propagation(
     family, feeding = Families(graph.live).of, set(graph.needed_by(last.operands))
     classes = family((end, 1))
     summed = zip(last.operands, last.params["dimension_numbers"][0], strict=True)
-    kept = [(x, i) for x, axes in summed for i in range(2) if x.is_data and i not in axes]
+    kept = [
+        (x, i) for x, axes in summed for i in range(2) if x.is_data and i not in axes
+    ]
     if classes not in map(family, kept):
         return []
     for count in range(len(weighted), 0, -1):
