@@ -53,7 +53,7 @@ class LastLayer:
 
 
 def _calibrated(stream: Stream, method: str, default: jaxuq.Detector) -> jaxuq.Detector:
-    """The two peers read the logits alone, and get the default's rule for thresholds."""
+    """The two peers read the logits alone, and get our rule for thresholds."""
     held_out, labels = stream.held_out
     if method in ("softmax", "refit"):
         train, held_out = (
@@ -67,7 +67,7 @@ def _calibrated(stream: Stream, method: str, default: jaxuq.Detector) -> jaxuq.D
 def run(
     stream: Stream, method: str, default: jaxuq.Detector, audit: float, seed: int
 ) -> Iterator[dict[str, float]]:
-    """Counts for each batch. The frozen guard's reviews are the rows that it rejects."""
+    """Counts for each batch. A frozen guard's reviews are its rejected rows."""
     detector, (traffic, labels) = _calibrated(stream, method, default), stream.traffic
     layer = LastLayer(stream)
     for start in range(0, len(labels), stream.batch):
