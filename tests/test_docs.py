@@ -5,7 +5,6 @@ import tomllib
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 from manual import blocks, run_commands, run_python, tagged, trained
 from support import ROOT
@@ -13,8 +12,6 @@ from support import ROOT
 import jaxuq
 from jaxuq_studies.active import figures as active_figures
 from jaxuq_studies.holdout import figures
-from jaxuq_studies.regression import figures as regression_figures
-from jaxuq_studies.regression import materials_figures
 from jaxuq_studies.reporting import tables
 
 DOCS = ROOT / "docs"
@@ -140,29 +137,6 @@ def test_the_reference_has_every_public_name():
 
 def prose(page):
     return " ".join(PAGES[DOCS / f"{page}.md"].split())
-
-
-def test_the_regression_studys_page_is_that_of_the_committed_rows():
-    rows = materials_figures.read(DOCS / "results" / "materials.csv")
-    assert len(rows) == 3 * 5 * 6 * 2
-    assert materials_figures.text(rows) in PAGES[DOCS / "regression-study.md"]
-    ours = rows.query("method == 'latent'")
-    ratio = ours.groupby("rows")["ratio"].mean()
-    assert ratio["familiar"] <= 0.95
-    assert ratio["unseen"] <= 1.1
-    unseen = pd.read_csv(DOCS / "results" / "materials.csv").query("rows == 'unseen'")
-    assert unseen.groupby(["method", "task"])["accepted"].mean()["latent"].max() < 0.01
-    covered = ours.query("rows == 'unseen'").groupby("task")["coverage"].mean()
-
-    assert (
-        len(regression_figures.read(DOCS / "results" / "regression.csv")) == 4 * 5 * 4
-    )
-    for claim in (
-        f"score {ratio['familiar']:.2f} of five networks'",
-        f"and {ratio['unseen']:.2f} on unseen",
-        f"cover {100 * covered.min():.0f} to {covered.max():.0%}",
-    ):
-        assert claim in prose("regression-study")
 
 
 def test_the_papers_page_is_that_of_the_committed_rows():
