@@ -62,7 +62,7 @@ def tally(activations: Activations, labels: Array) -> Tally:
     if not checks.is_real(values.dtype):
         return Tally(soft=1)
     unknown = missing | np.isnan(values) | (values == checks.IGNORED)
-    real = ~unknown.all(-1)
+    real = ~unknown.all(-1) & ~(values == checks.OTHER).any(-1)
     if activations.mask is not None:
         real &= to_host(activations.mask).reshape(real.shape) != 0
     values, unknown = values[real], unknown[real]

@@ -52,10 +52,8 @@ def _classifier(
         return detector
     reviewed, is_learnt = judged.details, new & judged.valid
     weights = following.weights(chances)
-    if (
-        others is not None and not others.is_active
-    ):  # The first marks explain their rows.
-        weights *= ~labels.other
+    if others is not None and not others.is_active:
+        weights *= ~labels.other  # The first marks explain their own rows.
     keys = ledger.keys(review.id[0], len(new))
     lesson = Lesson(keys, labels.labels, labels.other, weights, noise)
 
@@ -66,7 +64,8 @@ def _classifier(
         owed = debt.charged(feedback.debt, request.max_error, *rows)
         feedback = feedback._replace(debt=owed)
     if others is not None:
-        others = following.with_marks(others, reviewed.reading, lesson, is_learnt)
+        marked = others, reviewed.reading, lesson, is_learnt
+        feedback, others = following.with_marks(feedback, *marked)
     sampled = following.Sampled(
         np.where(judged.valid, judged.cell, calibration.cells),
         is_first / chances,

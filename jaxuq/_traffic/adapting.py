@@ -1,4 +1,4 @@
-"""`adapt`: a detector that also stops the clusters in its traffic."""
+"""`adapt`: a detector that also stops the clusters and marked rows of its traffic."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._core import checks
 from jaxuq._core.sharding import to_host
 from jaxuq._core.types import Activations, InputError
 from jaxuq._detector.adjustments.clusters import Adaptation
@@ -15,8 +16,10 @@ from jaxuq._detector.calibration.chain import calibrate
 from jaxuq._detector.calibration.check import check_request
 from jaxuq._detector.calibration.request import requested
 from jaxuq._detector.detector import Detector, check_detector
+from jaxuq._review.updating import with_feedback
+from jaxuq._traffic import marking
 from jaxuq._traffic.clusters import FALSE_ALARM, Cluster, discover
-from jaxuq._traffic.survey import Traffic
+from jaxuq._traffic.survey import FEWEST_TRAFFIC, Traffic
 
 _KNOWN = 0.25  # A cluster that adds less than this share of its membership is known.
 
@@ -56,12 +59,29 @@ def _joined(earlier: Adaptation | None, new: Adaptation) -> Adaptation:
     )
 
 
+def _continued(adapted: Detector, earlier: Detector) -> Detector:
+    """With what `update` had taught the `earlier` one."""
+    before, after = earlier._calibration, adapted._calibration
+    if before is None or after is None or not before.is_updated:
+        return adapted
+    learnt, blank = jax.tree.map(to_host, (before.feedback, after.feedback))
+    if not np.array_equal(learnt.stamp, blank.stamp):
+        checks.warn(
+            "With other `groups`, `per_class` or `amend`, the detector loses what it "
+            "has learnt from `update`. Leave those as they were to keep it."
+        )
+        return adapted
+    is_same_goal = before.request.goal == after.request.goal
+    return with_feedback(adapted, blank.continued(learnt, is_same_goal))
+
+
 def adapt(
     detector: Detector,
     traffic: Traffic,
     held_out: Activations,
     clusters: Cluster | Sequence[Cluster] | None = None,
     *,
+    marked: Any = None,
     false_alarm: float = FALSE_ALARM,
     **calibration: Any,
 ) -> Detector:
@@ -69,7 +89,11 @@ def adapt(
 
     It learns which rows belong to them, and lowers those rows' scores. The ones that
     it rejects are `NOVEL`. `p_correct` does not fall, since a new kind of input need
-    not be answered wrongly. What an earlier call learnt is kept.
+    not be answered wrongly. What an earlier call or `update` learnt is kept.
+
+    Labels for a few rows say more. Rows like those marked `OTHER` are stopped and get a
+    low `p_correct`, and a cluster whose marked rows were answered rightly is let
+    through. These labels may be any that you chose, so they move no threshold.
 
     The half of `held_out` that `discover` uses helps to learn, and the other half sets
     the thresholds, so `calibrate`'s guarantees hold. With no cluster, the result is
@@ -78,9 +102,11 @@ def adapt(
     Args:
       detector: As for `discover`. If it is calibrated, its goal and `per_class` stay
         unless you give others, and `labels` and any other arrays are needed again.
-      traffic: As for `discover`. It is not read again if `clusters` are given.
+      traffic: As for `discover`. With `marked`, it may be just the marked rows. If
+        `clusters` are given, it is read for those rows alone.
       held_out: As for `discover`.
       clusters: Some of those that `discover` found with this detector. By default, all.
+      marked: A label for each row of the traffic, which is -100 for most.
       false_alarm: For `discover`, if no `clusters` are given.
       **calibration: The keywords of `calibrate`, such as `keep`, `labels` and `groups`.
     """
@@ -88,11 +114,22 @@ def adapt(
     if detector._calibration is not None:
         calibration = detector._calibration.request.repeated(calibration)
     check_request(detector, requested(**calibration))
+    marker = None if marked is None else marking.Marker(detector, traffic, marked)
     if clusters is None:
-        clusters = discover(detector, traffic, held_out, false_alarm)
-    learnt = jax.tree.map(to_host, detector._adaptation)
+        if marker is None:
+            clusters = discover(detector, traffic, held_out, false_alarm)
+        elif marker.rows >= FEWEST_TRAFFIC and detector.method.scores_novelty:
+            clusters = discover(detector, marker.batches, held_out, false_alarm)
+        else:
+            clusters = []
+
+    learnt, others = jax.tree.map(to_host, detector._adaptation), detector._others
     for cluster in _checked(clusters, detector):
         learnt = _joined(learnt, cluster._adaptation)
-    adaptation = jax.tree.map(jnp.asarray, learnt)
-    adapted = dataclasses.replace(detector, _adaptation=adaptation)
-    return calibrate(adapted, held_out, **calibration)
+    if marker is not None:
+        marks = marker.marks()
+        learnt = marking.without_harmless(learnt, marks)
+        others = marking.with_marks(others, marks)
+    changes = jax.tree.map(jnp.asarray, {"_adaptation": learnt, "_others": others})
+    adapted = dataclasses.replace(detector, _calibration=None, **changes)
+    return _continued(calibrate(adapted, held_out, **calibration), detector)

@@ -23,7 +23,7 @@ from jaxuq._traffic.scan import Pool
 
 Traffic = Activations | Iterable[Activations] | Callable[[], Iterable[Activations]]
 
-_FEWEST_TRAFFIC, _FEWEST_HELD_OUT = 30, 100
+FEWEST_TRAFFIC, _FEWEST_HELD_OUT = 30, 100
 _MOST_TRAFFIC, _MOST_HELD_OUT = 8192, 4096  # In the pool
 _BLOCK = 4096
 _CHECKED_TOGETHER = 64  # Fewer rows may not show that their model has changed.
@@ -86,7 +86,7 @@ def _admitted(detector: Detector, name: str, activations: Activations) -> path.R
     return rows
 
 
-def _batches(traffic: Traffic) -> Iterable[Activations]:
+def batches_of(traffic: Traffic) -> Iterable[Activations]:
     batches = traffic() if callable(traffic) else traffic
     if isinstance(batches, Activations) or hasattr(batches, "shape"):
         return [batches]  # type: ignore[list-item]  # An array is refused as a batch is.
@@ -137,7 +137,7 @@ def _written(detector: Detector, traffic: Traffic, file: IO[bytes]) -> int:
     """Writes the traffic's records. Gives how many of its rows are not padding."""
     count = length = 0
     small: list[Activations] = []
-    for batch in _batches(traffic):
+    for batch in batches_of(traffic):
         rows = _admitted(detector, "traffic", batch)
         file.writelines(x.tobytes() for x in _records(detector, rows, length))
         mask, size = rows.mask, len(rows.logits)
@@ -196,7 +196,7 @@ def surveyed(
 
         real = _written(detector, traffic, file)
         valid = file.tell() // size
-        _check_count("traffic", valid, _FEWEST_TRAFFIC)
+        _check_count("traffic", valid, FEWEST_TRAFFIC)
         records = _distinct(reference, _sample(blocks(), valid))
         rows, (raw, novelty) = records["row"], records["scores"].T
         pool = Pool(records["point"].astype(np.float32), novelty, rows >= 0)

@@ -91,11 +91,18 @@ def empty(dimensions: int) -> Others:
     return Others(*rows, blank, np.array([0, 1], np.float32), one)  # type: ignore[call-arg, arg-type]
 
 
+def _with_new(earlier: Array, points: np.ndarray) -> np.ndarray:
+    """A row that comes again, as held-out ones do each week, pushes no other out."""
+    had = {x.tobytes() for x in np.asarray(earlier)}
+    is_new = [x.tobytes() not in had for x in points.astype(earlier.dtype)]
+    return appended(earlier, points[np.array(is_new, bool)])
+
+
 def with_labels(others: Others, points: np.ndarray, is_other: np.ndarray) -> Others:
     """With more labelled points `on_sphere`. They take effect once it is `refitted`."""
     return others._replace(
-        marked=appended(others.marked, points[is_other]),
-        cleared=appended(others.cleared, points[~is_other]),
+        marked=_with_new(others.marked, points[is_other]),
+        cleared=_with_new(others.cleared, points[~is_other]),
     )
 
 

@@ -195,11 +195,23 @@ def _steps(is_learnt: np.ndarray) -> list[np.ndarray]:
 
 
 def with_marks(
-    before: Others, rows: Reading, lesson: Lesson, is_learnt: np.ndarray
-) -> Others:
-    """With the labels that are learnt."""
+    feedback: Feedback,
+    before: Others,
+    rows: Reading,
+    lesson: Lesson,
+    is_learnt: np.ndarray,
+) -> tuple[Feedback, Others]:
+    """With the labels that are learnt.
+
+    The first marks lower some familiar rows too, which the threshold must allow for.
+    """
     points = np.asarray(rows.points)[is_learnt, :-1]
-    return others.refitted(others.with_labels(before, points, lesson.other[is_learnt]))
+    marks = others.refitted(others.with_labels(before, points, lesson.other[is_learnt]))
+    if before.is_active or not marks.is_active:
+        return feedback, marks
+    familiar = np.float32(marks.held_out[marks.held_out.any(1)])
+    raw = feedback.recent.raw.lowered(marks.gain * marks.likeness(familiar))
+    return feedback._replace(recent=feedback.recent._replace(raw=raw)), marks
 
 
 def _under(marks: Others | None, rows: Reading) -> Reading:

@@ -44,6 +44,14 @@ class Histogram(NamedTuple):
         counts = self.counts * np.exp(-new.sum(1, keepdims=True) / horizon) + new
         return self._replace(counts=np.where(counts > 1e-6, counts, 0).astype("f4"))
 
+    def lowered(self, penalties: np.ndarray) -> "Histogram":
+        """As if each row had lost one of the `penalties`, drawn at random."""
+        edges = np.asarray(self.lower_edges())
+        bins = np.searchsorted(edges[1:], edges[:, None] - penalties, "right")
+        moves = np.zeros((len(edges), len(edges)), np.float32)
+        np.add.at(moves, (np.arange(len(edges))[:, None], bins), 1 / len(penalties))
+        return self._replace(counts=self.counts @ moves)
+
 
 def started(scores: Array, cell: Array, cells: int, horizon: float) -> Histogram:
     """From held-out rows, which count as `horizon` rows of a cell at the most."""

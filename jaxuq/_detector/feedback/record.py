@@ -61,6 +61,18 @@ class Feedback(NamedTuple):
         """How many rows it has learnt from, a scalar."""
         return self.learner.memory.seen[0]
 
+    def continued(self, earlier: "Feedback", is_same_goal: bool) -> "Feedback":
+        """This new calibration's, with what an `earlier` one of its stamp had learnt.
+
+        Scores may have moved, so their recent counts keep this one's centre and unit.
+        """
+        recent = earlier.recent._replace(
+            raw=self.recent.raw._replace(counts=earlier.recent.raw.counts),
+            novelty=self.recent.novelty._replace(counts=earlier.recent.novelty.counts),
+        )
+        debt = earlier.debt if is_same_goal else self.debt
+        return earlier._replace(recent=recent, limits=self.limits, debt=debt)
+
 
 @saved_as("feedback.Standing")
 class Reading(NamedTuple):
