@@ -20,14 +20,23 @@ _GOALS = {
 def define(values: flags.FlagValues) -> None:
     options.define(values, flags.DEFINE_float, _GOALS)
     flags.DEFINE_bool("per_class", False, "A threshold for each class.", values)
+    text = (
+        "Let the guard give its own answer in the place of the model's. Needs labels."
+    )
+    flags.DEFINE_bool("amend", False, text, values)
 
 
 def asked(values: flags.FlagValues) -> dict[str, Any]:
     """The keywords of `calibrate` that were given, checked."""
-    found = options.given(values, (*_GOALS, "per_class"))
+    found = options.given(values, (*_GOALS, "per_class", "amend"))
     # Labels and any earlier goal are read later, so all that can be wrong yet is these.
-    requested(**found, labels=values.max_error)
+    requested(**found, labels=needs_labels(values) or None)
     return found
+
+
+def needs_labels(values: flags.FlagValues) -> bool:
+    """Whether these flags cannot do without held-out labels."""
+    return values.max_error is not None or bool(values.amend)
 
 
 def arrays(held_out: saved.Saved, labels: np.ndarray | None) -> dict[str, Any]:

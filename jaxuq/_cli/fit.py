@@ -170,7 +170,9 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
         held_out = read(held_out_path, layers) if held_out_path else None
         names: dict[Path, np.ndarray] = {}
         held_out = held_out.in_order_of(names) if held_out else None
-        needed = values.max_error is not None or (values.split and method.needs_labels)
+        needed = calibrating.needs_labels(values) or (
+            values.split and method.needs_labels
+        )
         labels = calibrating.labels(held_out, method, needed) if held_out else None
 
         def batches() -> Iterator[Batch]:

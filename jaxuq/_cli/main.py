@@ -20,7 +20,9 @@ from jaxuq._io.files import expanded
 _PRODUCT = {
     "fit": "Fit a detector to saved activations.",
     "score": "Score saved activations into a CSV.",
-    "report": "Write an HTML report on saved activations.",
+    "report": "Write an HTML report on one file of rows, or on one for each week.",
+    "review": "Write a sheet of the rows to label.",
+    "update": "Teach a detector the labels on a sheet.",
     "adapt": "Teach a detector to stop what is new in saved traffic.",
 }
 _STUDIES = {

@@ -14,10 +14,11 @@ import rich.progress
 from absl import flags
 
 from jaxuq._core.types import InputError
-from jaxuq._detector.detector import Detector
-from jaxuq._io import saved
+from jaxuq._detector.detector import Detector, check_detector
+from jaxuq._io import saved, sheets
 from jaxuq._io.files import expanded, file_path, is_stdout
 from jaxuq._io.room import is_out_of_memory
+from jaxuq._io.storage import load
 from jaxuq._methods import LatentGaussian
 
 
@@ -85,6 +86,22 @@ def class_names(text: str | None) -> np.ndarray | None:
     return None if text is None else np.array([x.strip() for x in text.split(",")])
 
 
+def detector_in(path: Path) -> Detector:
+    """Refuses the file of a review or a monitor."""
+    detector = load(path)
+    with saved.errors_in(path):
+        check_detector(detector)
+    return detector
+
+
+def rows_and_sheets(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The files of rows among some arguments, and the sheets."""
+    labelled = [x for x in paths if x.suffix.lower() in sheets.SUFFIXES]
+    if not (rows := [x for x in paths if x not in labelled]):
+        raise InputError("Give a file of rows too, as an .npz or a .safetensors.")
+    return rows, labelled
+
+
 def rows_for(
     detector: Detector, path: Path, class_names: np.ndarray | None = None
 ) -> saved.Saved:
@@ -92,15 +109,15 @@ def rows_for(
     return saved.read(path, detector.layers, class_names, detector._signature.any_rank)
 
 
-def output_file(name: str, inputs: Sequence[Path | None]) -> Path:
-    """The file that `--out` names, unless writing it would destroy an input."""
+def output_file(name: str, inputs: Sequence[Path | None], flag: str = "out") -> Path:
+    """The file that a `flag` names, unless writing it would destroy an input."""
     out = file_path(name)
     # As it is written: `new/../a` is `a`, even if there is no folder `new`.
     target = Path(os.path.realpath(out))
     if target.is_file() and any(
         p and p.exists() and p.samefile(target) for p in inputs
     ):
-        raise InputError(f"--out={name} is also an input. Choose another name.")
+        raise InputError(f"--{flag}={name} is also an input. Choose another name.")
     return out
 
 

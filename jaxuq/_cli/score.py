@@ -13,8 +13,7 @@ from jaxuq._detector.detector import Detector
 from jaxuq._detector.identity import MODEL_CHANGED, model_changed
 from jaxuq._detector.intervals.ends import Side
 from jaxuq._detector.scoring import LOWEST
-from jaxuq._io import saved
-from jaxuq._io.storage import load
+from jaxuq._io import saved, spreadsheet
 from jaxuq._report import table
 
 ARGUMENTS = "DETECTOR ROWS"
@@ -50,18 +49,18 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
     out = options.output_file(values.out, [*paths, names_path])
     check_share("--coverage", values.coverage)
     with options.stages() as stage:
-        detector = load(paths[0])
+        detector = options.detector_in(paths[0])
         if values.side != "both":
             detector.method.output.require("interval")
         names = options.class_names(values.class_names)
         rows = options.rows_for(detector, paths[1], names)
         stage(f"scoring {len(rows.activations.logits):,} rows")
-        verdicts = table.verdicts(detector, rows)
+        verdicts = table.verdicts(detector, rows, table.evaluated(detector, rows))
         if changed := model_changed(detector, rows.activations):
             verdicts = table.uncalibrated(verdicts)
         else:
             verdicts = verdicts.assign(**_conformal_columns(values, detector, rows))
-    table.write_csv(verdicts, out)
+    spreadsheet.write(verdicts, out)
     text = f"Wrote {out}: {verdicts['accepted'].sum()} of {len(verdicts)} rows accepted"
     if unscored := (verdicts["raw_score"] <= LOWEST).sum():
         text += f"\n{unscored} rejected for holding NaN or infinity, or a rare class"

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxuq._core import checks
-from jaxuq._core.checks import IGNORED
+from jaxuq._core.checks import IGNORED, OTHER
 from jaxuq._core.types import Activations, InputError
 from jaxuq._io import saved
 from jaxuq._io.arrays import read_arrays
@@ -24,7 +24,8 @@ class ActivationFile(NamedTuple):
     Attributes:
       path: The file that was read.
       activations: Its layers and logits, as finite float32 in NumPy.
-      labels: Each row's column of the logits, `[n]`, or -1 if it is of no class.
+      labels: Each row's column of the logits, `[n]`, or -1 if it is of no class,
+        which a file marks with -1 or `OTHER`.
       class_names: The name of each column, if they are known.
     """
 
@@ -40,12 +41,13 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 
 def _labels(file: saved.Saved) -> np.ndarray:
-    """As `known_labels`, but -1 may mark a row of no class."""
-    if file.labels is None or file.labels.size != len(file.activations.logits):
-        return file.known_labels()
-    novel = file.labels.ravel() == _NO_CLASS
-    labels = np.where(novel, np.zeros((), file.labels.dtype), file.labels.ravel())
-    return np.where(novel, _NO_CLASS, file._replace(labels=labels).known_labels())
+    """As `known_labels`, but -1 marks a row of no class."""
+    labels = file.labels
+    are_indices = labels is not None and labels.size == len(file.activations)
+    if are_indices and np.any(novel := labels == _NO_CLASS):
+        file = file._replace(labels=np.where(novel, OTHER, labels))
+    found = file.known_labels()
+    return np.where(found == OTHER, _NO_CLASS, found)
 
 
 def load_activations(

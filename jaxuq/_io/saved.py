@@ -14,6 +14,12 @@ from jaxuq._io.arrays import find, read_arrays, require
 from jaxuq._kinds import CLASSES, Output
 
 _NEVER_LAYERS = "logits", "labels", "label", "ids", "id", "class_names"
+_NO_NAME = {
+    "OTHER": checks.OTHER,
+    str(checks.OTHER): checks.OTHER,
+    str(checks.IGNORED): checks.IGNORED,
+}
+_CHANNELS = 1, 3, 4
 
 
 class Saved(NamedTuple):
@@ -27,6 +33,20 @@ class Saved(NamedTuple):
     groups: np.ndarray | None = None
     scale: Array | None = None  # [rows, outputs]
     quantiles: Array | None = None  # [rows, outputs, 2]
+    texts: np.ndarray | None = None
+    images: np.ndarray | None = None  # [rows, height, width, channels]
+
+    @property
+    def columns(self) -> int:
+        """Of its logits."""
+        return int(self.activations.logits.shape[1])
+
+    @property
+    def names(self) -> np.ndarray:
+        """Each class's name, or else its index."""
+        if self.class_names is not None:
+            return self.class_names
+        return np.arange(CLASSES.width(self.columns))
 
     @property
     def own_spread(self) -> dict[str, Any]:
@@ -35,7 +55,7 @@ class Saved(NamedTuple):
         return {name: x for name, x in found.items() if x is not None}
 
     def known_labels(self, output: Output = CLASSES) -> np.ndarray:
-        """The labels, which the file must have, checked. Those of -100 stay."""
+        """The labels, which the file must have, checked. -100 and `OTHER` stay."""
         if self.labels is None:
             raise InputError(
                 f"{self.path} has no array named 'labels'. Save each row's true answer "
@@ -46,12 +66,12 @@ class Saved(NamedTuple):
             if labels.dtype.kind in "SU" and self.class_names is not None:
                 labels = _indices(_text(labels), self.class_names)
             rows, columns = self.activations.logits.shape
-            real = real_positions((rows,), columns, None, labels, output)
+            real = real_positions((rows,), columns, None, labels, output, others=True)
         if not output.ignores:  # They stay as given, as float64 targets must.
             return labels
         assert real.labels is not None
         checked = np.full((rows, *real.labels.shape[1:]), checks.IGNORED, np.int32)
-        checked[real.flat] = real.labels
+        checked[real.flat], checked[real.others] = real.labels, checks.OTHER
         return checked
 
     def in_order_of(self, seen: dict[Path, np.ndarray]) -> "Saved":
@@ -75,7 +95,7 @@ class Saved(NamedTuple):
         if class_names is None:
             return self
         names = _text(class_names)
-        classes = CLASSES.width(self.activations.logits.shape[1])
+        classes = CLASSES.width(self.columns)
         if classes and names.shape != (classes,):
             raise InputError(
                 f"{self.path} has {classes} classes, but class names of shape "
@@ -92,12 +112,16 @@ def _text(x: np.ndarray) -> np.ndarray:
 
 
 def _indices(labels: np.ndarray, names: np.ndarray) -> np.ndarray:
-    if unknown := np.setdiff1d(labels, names).tolist():
-        raise InputError(f"The label {unknown[0]!r} is not among the class names.")
-    unique, firsts, counts = np.unique(names, return_index=True, return_counts=True)
+    index = _NO_NAME | {name: k for k, name in enumerate(names.tolist())}
+    if unknown := np.setdiff1d(labels, [*index]).tolist():
+        raise InputError(
+            f"The label {unknown[0]!r} is not among the class names. For a row of no "
+            f"known class write OTHER, and for one with no label {checks.IGNORED}."
+        )
+    unique, counts = np.unique(names, return_counts=True)
     if shared := np.intersect1d(labels, unique[counts > 1]).tolist():
         raise InputError(f"Several classes are named {shared[0]!r}. Label by index.")
-    return firsts[np.searchsorted(unique, labels)]
+    return np.vectorize(index.get, [int])(labels)
 
 
 @contextlib.contextmanager
@@ -121,6 +145,22 @@ def _row_names(name: str, ids: np.ndarray | None, rows: int) -> np.ndarray | Non
     if ids.dtype.kind not in "SUMm":
         raise InputError(f"{name!r} holds {ids.dtype}. Save text, numbers or dates.")
     return _text(ids)
+
+
+def _images(images: np.ndarray | None, rows: int) -> np.ndarray | None:
+    """With their channels last."""
+    if images is None:
+        return None
+    found = images[..., None] if images.ndim == 3 else images
+    if found.ndim == 4 and found.shape[3] not in _CHANNELS:
+        found = np.moveaxis(found, 1, 3)
+    fits = found.ndim == 4 and len(found) == rows and found.shape[3] in _CHANNELS
+    if not (fits and all(found.shape[1:]) and checks.is_real(found.dtype)):
+        raise InputError(
+            f"'images' is {images.dtype}{list(images.shape)}. Give pixels of shape "
+            f"[{rows}, height, width], or with 1, 3 or 4 channels."
+        )
+    return found
 
 
 def _pop(
@@ -155,6 +195,10 @@ def read(
     )
     wide = [name for name, x in arrays.items() if x.shape[1:] not in ((), (1,))]
     groups = _pop(arrays, "groups", [*named, *wide], path)
+    # A layer may be called `text` or `image` too.
+    numbers = [name for name, x in arrays.items() if x.dtype.kind not in "SU"]
+    texts = _pop(arrays, "texts", numbers, path)
+    images = _pop(arrays, "images", [k for k, x in arrays.items() if x.ndim < 3], path)
     for name in layers or ():
         if name not in arrays:
             raise InputError(
@@ -179,6 +223,8 @@ def read(
         checks.check_target_axes(labels, logits, 1)
         ids = _row_names("ids", ids, len(activations.logits))
         groups = _row_names("groups", groups, len(activations.logits))
+        texts = _row_names("texts", texts, len(activations.logits))
+        images = _images(images, len(activations.logits))
         outputs: Any = logits, activations.logits
         own = (
             None if scale is None else own_spread.conform_scale(scale, *outputs),
@@ -186,7 +232,7 @@ def read(
             if quantiles is None
             else own_spread.conform_quantiles(quantiles, *outputs),
         )
-    saved = Saved(path, activations, labels, ids, None, groups, *own)
+    saved = Saved(path, activations, labels, ids, None, groups, *own, texts, images)
     return saved.named(own_names if class_names is None else class_names)
 
 

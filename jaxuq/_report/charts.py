@@ -31,7 +31,7 @@ def _axes(xlabel: str, ylabel: str) -> Axes:
     return axes
 
 
-def _with_legend(axes: Axes, *more: Line2D) -> Figure:
+def with_legend(axes: Axes, *more: Line2D) -> Figure:
     figure = axes.figure
     assert isinstance(figure, Figure)
     handles = [*axes.get_legend_handles_labels()[0], *more]
@@ -76,7 +76,7 @@ def _histograms(scores: dict[str, np.ndarray], thresholds: np.ndarray) -> Figure
         colour, fill = _COLOURS[name], name == _HELD_OUT
         axes.stairs(shares, edges, fill=fill, color=colour, lw=1.6, label=name)
     _mark(axes, thresholds)
-    return _with_legend(axes)
+    return with_legend(axes)
 
 
 def _class_mix(mix: pd.DataFrame) -> Figure:
@@ -92,7 +92,7 @@ def _class_mix(mix: pd.DataFrame) -> Figure:
     axes.bar(places, mix["rows"], 0.4, color=_COLOURS[UNLABELLED], label=UNLABELLED)
     tilt, side = (40, "right") if names.str.len().max() > 3 else (0, "center")
     axes.set_xticks(places, names, parse_math=False, rotation=tilt, ha=side)
-    return _with_legend(axes)
+    return with_legend(axes)
 
 
 def _acceptance(scores: dict[str, np.ndarray], thresholds: np.ndarray) -> Figure:
@@ -103,7 +103,7 @@ def _acceptance(scores: dict[str, np.ndarray], thresholds: np.ndarray) -> Figure
         below = np.searchsorted(np.sort(raw), grid) / len(raw)
         axes.plot(grid, 1 - below, color=_COLOURS[name], label=name)
     _mark(axes, thresholds)
-    return _with_legend(axes)
+    return with_legend(axes)
 
 
 def _roc(groups: Groups) -> Figure:
@@ -119,7 +119,7 @@ def _roc(groups: Groups) -> Figure:
             curve = metrics.roc(good["softmax"], bad["softmax"])
             axes.plot(*curve, "--", color=colour, linewidth=1)
         axes.plot(bad["accepted"].mean(), good["accepted"].mean(), "ko", zorder=3)
-    return _with_legend(axes, *_keys(groups))
+    return with_legend(axes, *_keys(groups))
 
 
 def _risk_coverage(rows: pd.DataFrame, groups: Groups) -> Figure:
@@ -132,7 +132,7 @@ def _risk_coverage(rows: pd.DataFrame, groups: Groups) -> Figure:
         axes.plot(*curve, "--", color="grey", linewidth=1)
     accepted = rows[rows["accepted"]]
     axes.plot(len(accepted) / len(rows), 1 - accepted["right"].mean(), "ko", zorder=3)
-    return _with_legend(axes, *_keys(groups))
+    return with_legend(axes, *_keys(groups))
 
 
 def _reliability(rows: pd.DataFrame, groups: Groups) -> Figure:
@@ -149,7 +149,7 @@ def _reliability(rows: pd.DataFrame, groups: Groups) -> Figure:
         means = bins[["p", "right"]].mean()[bins.size() >= _FEWEST_IN_A_BIN]
         label = f"{name}, ECE {metrics.calibration_error(p, rows['right']):.3f}"
         axes.plot(means["p"], means["right"], style, color=colour, label=label)
-    return _with_legend(axes)
+    return with_legend(axes)
 
 
 def cluster(
@@ -168,7 +168,7 @@ def cluster(
     ):
         size = 4 if name == _HELD_OUT else 14
         axes.scatter(distances[rows], familiarity[rows], size, colour, lw=0, label=name)
-    return _with_legend(axes)
+    return with_legend(axes)
 
 
 def figures(

@@ -1,5 +1,6 @@
 """The rows of a report in groups, with the softmax's scores beside the detector's."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,15 +9,16 @@ import pandas as pd
 from scipy import stats
 
 from jaxuq import metrics
-from jaxuq._core.checks import IGNORED
 from jaxuq._core.types import InputError
 from jaxuq._detector.detector import Detector
+from jaxuq._detector.evaluation import Verdict
 from jaxuq._detector.identity import model_changed
 from jaxuq._io.saved import Saved
-from jaxuq._report import table
+from jaxuq._report import labels, table
 
 RIGHT, WRONG, NOVEL, UNLABELLED = "right answers", "wrong answers", "novel rows", "rows"
 _FEWEST_ROWS = 10  # A share of fewer says little, unless it is far below the rest.
+_WORST_CLASSES = 10
 
 
 class Groups(NamedTuple):
@@ -29,6 +31,7 @@ class Groups(NamedTuple):
       bad: The groups that should be stopped, by name.
       changed: The files whose rows come from another model than the detector's.
       link: What the page calls the model's own confidence.
+      has_classes: Whether the predictions fall into classes.
     """
 
     rows: pd.DataFrame
@@ -37,6 +40,7 @@ class Groups(NamedTuple):
     bad: dict[str, pd.DataFrame]
     changed: list[Path]
     link: str
+    has_classes: bool
 
     @property
     def every(self) -> dict[str, pd.DataFrame]:
@@ -48,32 +52,29 @@ class Groups(NamedTuple):
         return next(iter(self.good.values()), None)
 
 
-def _scored(detector: Detector, saved: Saved) -> pd.DataFrame:
-    if not len(saved.activations.logits):
+def _scored(detector: Detector, saved: Saved) -> tuple[pd.DataFrame, Verdict]:
+    if not len(saved.activations):
         raise InputError(f"{saved.path} has no rows, so there is nothing to report.")
-    rows = table.verdicts(detector, saved)
+    found = table.evaluated(detector, saved)
+    rows = table.verdicts(detector, saved, found)
     rows["unknown_group"] = table.in_unknown_group(detector, saved)
-    output, columns = detector.method.output, detector._signature.classes
-    return rows.assign(**output.baselines(saved.activations.logits, columns))
+    if not detector._amends:  # The model's confidence is in its own answers alone.
+        output, columns = detector.method.output, detector._signature.classes
+        rows = rows.assign(**output.baselines(saved.activations.logits, columns))
+    return rows, found.verdict
 
 
 def split(detector: Detector, saved: Saved, novel: Saved | None) -> Groups:
     """Scores both files, and tells right answers from wrong where labels allow."""
-    rows, output = _scored(detector, saved), detector.method.output
-    unfamiliar = None if novel is None else _scored(detector, novel)
+    rows, verdict = _scored(detector, saved)
+    unfamiliar = None if novel is None else _scored(detector, novel)[0]
     files = filter(None, [saved, novel])
     if changed := [x.path for x in files if model_changed(detector, x.activations)]:
         rows = table.uncalibrated(rows)
-    labelled = None
-    if saved.labels is not None and output.outcomes(detector._signature.classes):
-        labels = saved.known_labels(output)
-        known = (labels != IGNORED).reshape(len(labels), -1).any(1)
-        shown = table.tabulated(detector, saved, "label", labels.clip(0))
-        for name, column in shown.items():  # Just before the predictions
-            place = rows.columns.get_loc("score") - len(shown)
-            rows.insert(place, name, pd.Series(column, dtype=object).where(known))
-        right = output.correct(saved.activations.logits, labels)
-        labelled = rows.assign(right=right)[known] if known.any() else None
+    known, labelled = labels.in_file(detector, saved, verdict), None
+    if len(known):
+        rows = rows.join(known.filter(["label"]).astype(object))
+        labelled = rows.join(known["right"], how="inner")
     good, bad = {UNLABELLED: rows}, {}
     if labelled is not None:
         right = labelled["right"]
@@ -81,7 +82,8 @@ def split(detector: Detector, saved: Saved, novel: Saved | None) -> Groups:
     if unfamiliar is not None:
         bad[NOVEL] = unfamiliar
     good, bad = ({k: x for k, x in side.items() if len(x)} for side in (good, bad))
-    return Groups(rows, labelled, good, bad, changed, output.link)
+    link, has_classes = detector.method.output.link, bool(detector._classes)
+    return Groups(rows, labelled, good, bad, changed, link, has_classes)
 
 
 class Kept(NamedTuple):
@@ -108,6 +110,38 @@ def least_kept(rows: pd.DataFrame, column: str) -> Kept | None:
     return Kept(found.index[0], found["accepted"].iloc[0], found["rows"].iloc[0])
 
 
+def worst(groups: Groups) -> Iterator[tuple[str, Kept]]:
+    """The class and the group that keep the least of what should be accepted."""
+    if (rows := groups.reference) is None:
+        return
+    kinds = {}
+    if groups.has_classes:  # A right answer's prediction is its class.
+        kinds["prediction"] = "class" if "right" in rows else "predicted class"
+    if "group" in rows:
+        kinds["group"] = "group"
+    for column, kind in kinds.items():
+        if kept := least_kept(rows[~rows["unknown_group"]], column):
+            yield kind, kept
+
+
+def worst_classes(rows: pd.DataFrame) -> pd.DataFrame:
+    """True classes, by how many of their wrong answers were accepted."""
+    wrong, accepted = ~rows["right"], rows["accepted"]
+    counts = pd.DataFrame(
+        {
+            "Rows": 1,
+            "Wrong": wrong,
+            "Wrong and accepted": wrong & accepted,
+            "Right but stopped": ~wrong & ~accepted,
+        }
+    )
+    found = counts.groupby(rows["label"].rename("Class")).sum()
+    found = found[found["Wrong"] > 0]
+    found = found.nlargest(_WORST_CLASSES, ["Wrong and accepted", "Wrong"])
+    mistaken = rows[wrong].groupby("label")["prediction"].agg(lambda p: p.mode()[0])
+    return found.assign(**{"Most often taken for": mistaken}).reset_index()
+
+
 def by_group(groups: Groups) -> pd.DataFrame:
     """For each of the file's own `groups`, the shares that guarantees are about."""
     rows, labelled = groups.rows, groups.labelled
@@ -120,7 +154,7 @@ def by_group(groups: Groups) -> pd.DataFrame:
     return pd.concat([grouped.size().rename("Rows"), means], axis=1).reset_index()
 
 
-def stopped_by_softmax(good: pd.DataFrame, bad: pd.DataFrame) -> float:
+def _stopped_by_softmax(good: pd.DataFrame, bad: pd.DataFrame) -> float:
     """The share of `bad` stopped when it accepts as many `good` as the detector does.
 
     Of several such thresholds it gets the strictest. Ties are split in expectation.
@@ -133,3 +167,22 @@ def stopped_by_softmax(good: pd.DataFrame, bad: pd.DataFrame) -> float:
         if kept
         else 1.0
     )
+
+
+def comparisons(groups: Groups) -> Iterator[dict[str, Any]]:
+    """How well each group is stopped, by the detector and by the softmax."""
+    if (good := groups.reference) is None:
+        return
+    for name, bad in groups.bad.items():
+        stopped = {"raw_score": 1 - bad["accepted"].mean()}
+        if "softmax" in good:
+            stopped["softmax"] = _stopped_by_softmax(good, bad)
+        for column, share in stopped.items():
+            pair = good[column], bad[column]
+            yield {
+                "rows": name,
+                "by": groups.link if column == "softmax" else "detector",
+                "stopped": float(share),
+                "stopped_at_5_percent": 1 - float(metrics.fpr_at_tpr(*pair)),
+                "auroc": float(metrics.auroc(*pair)),
+            }

@@ -1,39 +1,29 @@
 """A detector's verdict on each saved row, as a table."""
 
-import csv
 import functools
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
+from jaxuq._core.checks import as_float32
 from jaxuq._core.groups import ids
 from jaxuq._core.own_spread import NAMES, check_values
 from jaxuq._core.types import Array, InputError
 from jaxuq._detector.assessment import Reason, assess, label_set
 from jaxuq._detector.detector import Detector, check_threshold
+from jaxuq._detector.evaluation import Evaluation
 from jaxuq._detector.intervals.ends import Side, interval
 from jaxuq._detector.scoring import evaluate
-from jaxuq._io.files import atomic
 from jaxuq._io.saved import Saved, errors_in
-from jaxuq._kinds import CLASSES
 from jaxuq._kinds.output import Table
 
 PART = "part:"
 _CALIBRATED = ["p_value", "p_correct", "familiarity", "reason"]
-_FORMULA = r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])"
 
 
-def class_names(saved: Saved) -> np.ndarray:
-    """Each class's name, or else its index."""
-    if saved.class_names is not None:
-        return saved.class_names
-    return np.arange(CLASSES.width(saved.activations.logits.shape[1]))
-
-
-def _groups(detector: Detector, saved: Saved) -> np.ndarray | None:
+def groups_of(detector: Detector, saved: Saved) -> np.ndarray | None:
     """The file's groups, if the detector is calibrated by group."""
     if detector._by_group and saved.groups is None:
         raise InputError(
@@ -45,7 +35,7 @@ def _groups(detector: Detector, saved: Saved) -> np.ndarray | None:
 
 def in_unknown_group(detector: Detector, saved: Saved) -> np.ndarray:
     """Which rows are in a group that the detector is not calibrated for."""
-    if (groups := _groups(detector, saved)) is None:
+    if (groups := groups_of(detector, saved)) is None:
         return np.zeros(len(saved.activations.logits), bool)
     assert detector._calibration
     assert detector._calibration.groups
@@ -60,13 +50,35 @@ def uncalibrated(table: pd.DataFrame) -> pd.DataFrame:
 def tabulated(detector: Detector, saved: Saved, name: str, answers: Array) -> Table:
     """Predictions, labels or an interval's ends, as their kind of output shows them."""
     output, columns = detector.method.output, detector._signature.classes
-    return output.tabulated(name, answers, columns, class_names(saved))
+    return output.tabulated(name, answers, columns, saved.names)
+
+
+def evaluated(detector: Detector, saved: Saved) -> Evaluation:
+    """Of a file's rows, on the host."""
+    check_threshold(detector)
+    if detector._signature.classes and not saved.columns:
+        raise InputError(
+            f"{saved.path} has no array named 'logits', and the detector is fitted "
+            "with them. Save the model's output under that name."
+        )
+    groups = groups_of(detector, saved)
+    with errors_in(saved.path):
+        return jax.device_get(evaluate(detector, saved.activations, groups))
+
+
+def predictions(detector: Detector, saved: Saved, found: Evaluation) -> Table:
+    """The guard's answers, and the model's too if it may amend those."""
+    columns = tabulated(detector, saved, "prediction", found.verdict.prediction)
+    if not detector._amends:
+        return columns
+    own = detector.method.output.answers_to(as_float32(saved.activations.logits))
+    return columns | tabulated(detector, saved, "model_prediction", own)
 
 
 def _assessment(detector: Detector, saved: Saved) -> Table:
     if detector._calibration is None or "assess" in detector.method.output.refused:
         return {}
-    found = assess(detector, saved.activations, groups=_groups(detector, saved))
+    found = assess(detector, saved.activations, groups=groups_of(detector, saved))
     found = jax.device_get(found)
     reasons = np.array([reason.name.lower() for reason in sorted(Reason)])
     columns = {"familiarity": found.familiarity, "reason": reasons[found.reason]}
@@ -75,23 +87,14 @@ def _assessment(detector: Detector, saved: Saved) -> Table:
     return {"p_correct": found.p_correct, **columns}
 
 
-def verdicts(detector: Detector, saved: Saved) -> pd.DataFrame:
+def verdicts(detector: Detector, saved: Saved, found: Evaluation) -> pd.DataFrame:
     """A row for each input. `weakest_layer` is empty where a row cannot be scored."""
-    check_threshold(detector)
-    if detector._signature.classes and not saved.activations.logits.shape[1]:
-        raise InputError(
-            f"{saved.path} has no array named 'logits', and the detector is fitted "
-            "with them. Save the model's output under that name."
-        )
-    groups = _groups(detector, saved)
-    with errors_in(saved.path):
-        found = jax.device_get(evaluate(detector, saved.activations, groups))
     verdict, scores, valid = found.verdict, found.scores, found.valid
     unused = detector.method.unused_layers(detector._state)
     parts = {name: x for name, x in scores.parts.items() if name not in unused}
     weakest = np.array(list(parts))[np.argmin(list(parts.values()), 0)] if parts else ""
     columns = {"row": np.arange(len(valid)), "id": saved.ids, "group": saved.groups}
-    columns |= tabulated(detector, saved, "prediction", verdict.prediction)
+    columns |= predictions(detector, saved, found)
     columns |= {
         "score": verdict.score,
         "raw_score": scores.raw,
@@ -123,7 +126,7 @@ def conformal_columns(
     detector: Detector, saved: Saved, coverage: float, side: Side, own: dict[str, Any]
 ) -> Table:
     """A regressor's intervals, given its `own_spread`, or label sets as text."""
-    groups = _groups(detector, saved)
+    groups = groups_of(detector, saved)
     if "interval" not in detector.method.output.refused:
         low, high = interval(
             detector, saved.activations, coverage, side=side, groups=groups, **own
@@ -131,18 +134,5 @@ def conformal_columns(
         shown = functools.partial(tabulated, detector, saved)
         return shown("low", low) | shown("high", high)
     sets = np.asarray(label_set(detector, saved.activations, coverage, groups=groups))
-    names = class_names(saved).astype(str)
+    names = saved.names.astype(str)
     return {"label_set": np.array([" | ".join(names[row]) for row in sets], object)}
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    table = table.copy()
-    texts = table.select_dtypes(exclude=["number", "bool"])
-    for name in texts:
-        table[name] = texts[name].str.replace(_FORMULA, "'", regex=True)
-    # Readers end a row at a carriage return, which minimal quoting may leave bare.
-    returns = any("\r" in text for text in (*table, *texts.to_numpy().flat))
-    quoting = csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
-    with atomic(path) as scratch:
-        table.to_csv(scratch, index=False, quoting=quoting)
