@@ -130,7 +130,8 @@ case ${1:-} in
 esac
 
 install run --editable .
-if [[ ${1:-} == compare || ${1:-} == facts ]]; then
+with_banking='^stream.*[ =,](banking|all)[ ,]'  # The other streams need no model.
+if [[ ${1:-} == compare || ${1:-} == facts || "$* " =~ $with_banking ]]; then
   install pretrained --editable '.[pretrained]'
 fi
 if [[ $* == *tfds:* ]]; then

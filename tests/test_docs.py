@@ -1,5 +1,6 @@
 """The docs' examples run, their links lead somewhere, and their tables are current."""
 
+import ast
 import re
 import tomllib
 
@@ -135,6 +136,24 @@ def test_the_reference_has_every_public_name():
     assert public <= set(re.findall(r"jaxuq[.\w]+", PAGES[DOCS / "api.md"]))
 
 
+@pytest.mark.slow
+def test_every_warning_has_an_entry():
+    """The page quotes as many messages of each module as it has calls of `warn`."""
+    quoted = set(re.findall(r'"([^"]+)"[,:] (?!jaxuq)', PAGES[DOCS / "warnings.md"]))
+    unseen = set(quoted)
+    for path in (ROOT / "jaxuq").rglob("*.py"):
+        source = path.read_text("utf-8")
+        if "warn(" not in source and path.parent.name != "agreement":
+            continue
+        nodes = [*ast.walk(ast.parse(source))]
+        texts = [str(x.value) for x in nodes if isinstance(x, ast.Constant)]
+        found = {words for words in quoted if any(words in x for x in texts)}
+        calls = [ast.unparse(x.func) for x in nodes if isinstance(x, ast.Call)]
+        assert len(found) >= calls.count("warn") + calls.count("checks.warn"), path
+        unseen -= found
+    assert not unseen
+
+
 def prose(page):
     return " ".join(PAGES[DOCS / f"{page}.md"].split())
 
@@ -167,7 +186,8 @@ def test_the_active_learning_page_is_that_of_the_committed_rows():
     needed = dict(re.findall(r"^\| all +\| (\w+) +\| (\d+)", text, re.MULTILINE))
     found = dict(re.findall(r"^\| (\w+) +\| (\d+) \(", text, re.MULTILINE))
     for claim in (
-        f"needs {needed['select']} labels, and {needed['select_margin']} with",
+        f"needs {needed['select_margin']} labels with `Margin()`",
+        f"and {needed['select']} with",
         f"after {found['select']} labels",
         f"{found['random']} for random choice and {found['margin']} for the margin",
     ):

@@ -19,7 +19,7 @@ _MOST = 4096
 _CHOICE = 10  # Rows on the shortlist for each one picked, up to twice `_MOST` in all.
 
 T = TypeVar("T")
-Pool = Activations | Iterable[Activations] | Callable[[], Iterable[Activations]]
+Unlabelled = Activations | Iterable[Activations] | Callable[[], Iterable[Activations]]
 
 
 class _Rows(NamedTuple):
@@ -35,7 +35,7 @@ def _joined(parts: list[T]) -> T:
     return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
-def _blocks(pool: Pool, signature: checks.Signature) -> Iterator[Activations]:
+def _blocks(pool: Unlabelled, signature: checks.Signature) -> Iterator[Activations]:
     """Float32 rows in blocks of one size but for the last, however they are batched."""
     batches: Any = pool() if callable(pool) else pool
     if isinstance(batches, np.ndarray | jax.Array) or not isinstance(batches, Iterable):
@@ -60,7 +60,7 @@ def _blocks(pool: Pool, signature: checks.Signature) -> Iterator[Activations]:
 
 
 def _centre_and_scale(layer: Array) -> tuple[np.ndarray, np.float32]:
-    """By medians, which a wild row does not move."""
+    """A layer's centre and spread, as medians, which an outlier does not move."""
     centre = np.median(layer, 0)
     lengths = np.linalg.norm((layer - centre).astype(np.float64), axis=1)
     return centre, np.float32(np.median(lengths) or lengths.mean() or 1)
@@ -72,8 +72,8 @@ def _unmasked(logits: Array) -> np.ndarray:
     return np.where(masked, np.where(masked, np.inf, logits).min(1)[:, None], logits)
 
 
-def _scored(detector: Detector, pool: Pool) -> Iterator[_Rows]:
-    """Each row as a point, to which every layer gives the same spread."""
+def _scored(detector: Detector, pool: Unlabelled) -> Iterator[_Rows]:
+    """Scores the pool, and joins each row's layers, scaled alike, into one point."""
     first, masks = 0, detector.method.output.masks
     scales: list[tuple[np.ndarray, np.float32]] = []
     for block in _blocks(pool, detector._signature):
@@ -98,7 +98,7 @@ def _deduplicated(parts: list[_Rows], radius: float, size: int) -> tuple[_Rows, 
     return rows.take(kept), rows.take(others[: size - len(kept)])
 
 
-def select(detector: Detector, pool: Pool, k: int) -> np.ndarray:
+def select(detector: Detector, pool: Unlabelled, k: int) -> np.ndarray:
     """The indices of `k` rows of `pool` to label: little trusted, and not alike.
 
     One pass keeps a shortlist of the `10 k` least trusted rows, passing over

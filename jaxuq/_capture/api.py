@@ -19,7 +19,7 @@ def capture(
     variables: Any = None,
     *,
     layers: str | Collection[str] | None = None,
-    pool: str | pooling.Pool | None = "mean",
+    pool: str | pooling.PoolFunction | None = "mean",
     mask: Callable[..., Any] | None = None,
     call: Callable[..., Any] | None = None,
     batch_size: int | None = None,
@@ -57,7 +57,8 @@ def capture(
       call: Maps `(model, *args, **kwargs)` to the logits, if a plain call does not.
         Use it to pass a flag, to pick among outputs, or to call another method:
         `lambda model, x: model(x, train=False)`. For an embedding model, which has no
-        logits, it calls the model and returns None.
+        logits, it calls the model and returns None. To pass an Equinox state by
+        position: `lambda model, x, state: model(x, state, key=None)`.
       batch_size: Outside `jit`, pad the rows to a few sizes and run at most this many
         at a time, so that new sizes compile nothing and memory stays level. Every array
         argument must have the batch first. A PyTorch module's rows are not padded, and
@@ -109,7 +110,8 @@ def list_layers(
     A name is the module's path, such as `blocks/0/norm`. It ends in `#0`, `#1` and so
     on if the module is called more than once, in `@0`, `@1` and so on for the steps of
     a scanned stack, and in `.0`, `.1` or `.key` if it returns several arrays. A plain
-    function's layers are named after their weights.
+    function's layers are named after their weights, or are numbered, as `dot#0` and
+    `conv#1`, if it closes over them. A module with few submodules gets such layers too.
 
     Args:
       model: As for `capture`.

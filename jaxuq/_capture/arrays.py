@@ -1,4 +1,4 @@
-"""Parting a pytree's arrays, which are traced, from its other leaves."""
+"""Separating a pytree's arrays, which are traced, from its other leaves."""
 
 import sys
 from typing import Any, NamedTuple

@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     reader: Reader
     chosen: dict[str, list[Part]]
     output: Part | None
-    pool: pooling.Pool | None
+    pool: pooling.PoolFunction | None
     leading: pooling.Shape
     masks: masks.Masks
 

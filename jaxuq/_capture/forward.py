@@ -49,7 +49,7 @@ class Options(NamedTuple):
     batch_size: int | None = None
 
     def only(self, widths: Mapping[str, int], batch_size: int | None) -> "Options":
-        """Those for a guard that reads these layers."""
+        """The options for a guard that reads these layers."""
         return Options(tuple(widths.items()), batch_size or self.batch_size)
 
 
@@ -110,7 +110,7 @@ class Settings(NamedTuple):
 
     adapter: Adapter
     patterns: tuple[str, ...] | None
-    pool: pooling.Pool | None
+    pool: pooling.PoolFunction | None
     mask: Callable[..., Any] | None
     widths: Mapping[str, int]
     graph_type: type[graph.Graph] = graph.Graph
@@ -122,12 +122,12 @@ class Settings(NamedTuple):
         if options.widths is not None:
             widths = dict(options.widths)
             settings = settings._replace(patterns=(*widths,), widths=widths)
-        if settings.pool not in pooling.PLAIN:  # The user's own may change the widths.
+        if settings.pool not in pooling.PLAIN:  # A custom pool may change the widths.
             settings = settings._replace(widths={})
         return settings
 
 
-# Each may offer other settings, where the layers are not those that were asked for.
+# Where a requested layer is missing, each of these may offer other settings to try.
 FALLBACKS: list[Callable[[Settings, Catalogue], Settings | None]] = []
 
 
@@ -253,7 +253,7 @@ def check_patterns(layers: Catalogue, patterns: tuple[str, ...] | None) -> None:
 def _with_layers(
     read: Callable[[Settings], tuple[Trace, Reader]], settings: Settings
 ) -> tuple[Trace, Reader]:
-    """A trace that has the layers which were asked for."""
+    """Traces the model, trying the `FALLBACKS` if a requested layer is missing."""
     real, reader = read(settings)
     patterns = [x for x in settings.patterns or () if x != INPUT_LAYER]
     for fallback in FALLBACKS:
@@ -298,7 +298,7 @@ def find_batch(
     real: Trace,
     advice: str,
 ) -> batch.Batch:
-    """A trace that shows the batch, of a model that returns logits or nothing."""
+    """Finds the batch axes, and refuses a model whose output is not logits or None."""
     if not real.graph.outputs or not (
         real.output is None or arrays.is_array(real.output)
     ):
@@ -329,7 +329,7 @@ def _not_logits(real: Trace) -> InputError:
 
 
 def _output(real: Trace, reader: Reader, is_pooled: bool) -> Part | None:
-    """The model's output, and how its batch comes first and its classes last."""
+    """The model's output, with a layout that puts rows first and classes last."""
     rows, probe = reader.batch, reader.batch.graph
     if not probe.has_logits:
         return None
@@ -373,7 +373,7 @@ def _default(reader: Reader, given: list[jax.Array]) -> dict[str, list[Part]]:
 
 
 def _check_rows(reader: Reader, chosen: dict[str, list[Part]], advice: str) -> None:
-    """Checks that each row's layers and output are its own."""
+    """Refuses layers or an output that depend on chance, or on other rows."""
     pairs = [(name, part) for name, parts in chosen.items() for part in parts]
     probed = [*reader.known.graph.outputs, *(part.probed for _, part in pairs)]
     independence.check(reader.batch, probed, advice)

@@ -14,7 +14,7 @@ from jaxuq._core.types import Array, InputError, is_remote, is_tensor
 
 Shape = tuple[int, ...]
 # From `[n, positions, width]`, zero where padded, and `[n, positions]` to `[n, width]`.
-Pool = Callable[[jax.Array, jax.Array], jax.Array]
+PoolFunction = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 # These four also take PyTorch's tensors, which are then pooled on their own device.
@@ -39,12 +39,17 @@ def _last(x: jax.Array, real: jax.Array) -> jax.Array:
     return _first(flip(x, (1,)), flip(real, (1,)))
 
 
-_POOLS: dict[str, Pool] = {"mean": _mean, "max": _max, "first": _first, "last": _last}
+_POOLS: dict[str, PoolFunction] = {
+    "mean": _mean,
+    "max": _max,
+    "first": _first,
+    "last": _last,
+}
 PLAIN = (None, *_POOLS.values())
 FIRST = _first
 
 
-def resolve(pool: str | Pool) -> Pool:
+def resolve(pool: str | PoolFunction) -> PoolFunction:
     """The function that `pool` is or names."""
     if callable(pool):
         return pool
@@ -60,7 +65,7 @@ def pool(
     x: Array,
     mask: Array | None = None,
     *,
-    how: str | Pool = "mean",
+    how: str | PoolFunction = "mean",
     channel_axis: int | None = None,
 ) -> jax.Array:
     """Pools a map or a sequence, `[n, ..., width]`, to float32 `[n, width]`.
@@ -203,7 +208,7 @@ def real_positions(name: str, shape: Shape, masks: Sequence[jax.Array]) -> jax.A
 
 
 def pool_layer(
-    name: str, x: jax.Array, pool: Pool, masks: Sequence[jax.Array]
+    name: str, x: jax.Array, pool: PoolFunction, masks: Sequence[jax.Array]
 ) -> jax.Array:
     """Pools `[n, ..., width]` to float32 `[n, width]`, with the mask that fits it."""
     x = as_real(x)
@@ -230,7 +235,7 @@ def pool_layer(
 
 
 def pool_segments(
-    name: str, x: jax.Array, pool: Pool, ids: jax.Array, rows: int
+    name: str, x: jax.Array, pool: PoolFunction, ids: jax.Array, rows: int
 ) -> jax.Array:
     """Pools `[nodes, ..., width]` into the rows that `ids` name, if there are such."""
     if pool not in PLAIN:  # It is shown every node for each row, and which are its own.

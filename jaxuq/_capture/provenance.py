@@ -34,7 +34,7 @@ def _is_readable(x: Any) -> bool:
 
 
 def of_weights(arrays: Sequence[Any], role: int = weights.USED) -> Fingerprint | None:
-    """None if some are traced, or lie in other processes."""
+    """The weights' fingerprint, or None if some are traced or in other processes."""
     if not all(map(_is_readable, arrays)):
         return None
     return weights.fingerprint([x for x in arrays if weights.is_weight(x)], role)

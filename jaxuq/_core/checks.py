@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxuq._core.types import Activations, Array, InputError, InputWarning, native
 
-LARGEST_NORM = 1e15  # Of a row that methods square in float32.
+LARGEST_NORM = 1e15  # A longer row could overflow when squared in float32.
 IGNORED = -100  # The label of a position that has none, as in PyTorch and transformers.
-# The label of a row of no known class. No sum with a usual mark, such as -1, gives it.
+# The label of a row of no known class. It is far from the usual marks, -1 and -100.
 OTHER = -111
 _MOST_NAMED = 20
 FOR_MARKS = (
@@ -80,7 +80,7 @@ def abridged(items: list[str], separator: str = ", ") -> str:
 
 
 def for_jax(x: Array) -> Array:
-    """JAX misreads the other byte order, and wraps 64-bit integers into 32 bits."""
+    """`x` in a type that JAX reads rightly: not byte-swapped, nor 64-bit integers."""
     if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype.itemsize > 4:
         return x.astype(np.float64)
     return native(x)
@@ -173,7 +173,7 @@ def check_mask(mask: Array | None) -> None:
 
 
 def signature_of(activations: Activations, any_rank: bool = False) -> Signature:
-    """Checks types and shapes alone, so it also works under `jit`."""
+    """The rows' `Signature`. It checks only types and shapes, so works under `jit`."""
     _check_types(activations)
     rows = _with_logits(activations, None, any_rank)
     _check_shapes(rows, lone_row=False)
@@ -203,7 +203,7 @@ def conform(
             "Pass the same layers, under the same names: with jaxuq.capture, ask for "
             "them by layers=detector.layers."
         )
-    # With none to read, the others still tell a lone logit from a lone row.
+    # If no layer is needed, the given ones still show which axis has the rows.
     layers = {name: given[name] for name in widths} or given
     rows = dataclasses.replace(activations, layers=layers)
     rows = _with_logits(rows, expected.classes, expected.any_rank)

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq._core.checks import row_name, warn
-from jaxuq._core.types import Array, InputError, native
+from jaxuq._core.checks import abridged, row_name, warn
+from jaxuq._core.types import Array, InputError, is_remote, native
 
 Groups = Any  # Integers or names, in an array or a list, or one for all rows.
-_MOST_NAMED = 20
 
 
 def _gaps(groups: Groups, values: np.ndarray) -> np.ndarray:
@@ -44,7 +43,7 @@ def _complete(groups: Groups) -> np.ndarray:
 
 
 def ids(groups: Groups) -> Array:
-    """As int32. A name's id is half its CRC-32, so `jit` needs no text."""
+    """The groups as int32. A name becomes 31 bits of its CRC-32, for use in `jit`."""
     x = groups if isinstance(groups, jax.Array) else _complete(groups)
     x = np.array(x.tolist()) if x.dtype.kind in "OT" else x
     if x.dtype.kind in "SU":
@@ -64,7 +63,7 @@ def ids(groups: Groups) -> Array:
 
 
 def of_rows(groups: Groups, logits: Array) -> Array:
-    """An id for each position of `logits`, from one each, one an input, or just one."""
+    """A group id for each position, from groups by position, by input, or just one."""
     x, shape = ids(groups), logits.shape[:-1]
     if x.shape not in (shape[: x.ndim], (*shape, 1)):
         raise InputError(
@@ -89,29 +88,24 @@ def encoded(given: list[str | int]) -> np.ndarray:
     return np.frombuffer(json.dumps(given).encode(), np.uint8)
 
 
-def _listed(given: list[str | int]) -> str:
-    more = len(given) - _MOST_NAMED
-    return ", ".join(map(repr, given[:_MOST_NAMED])) + f" and {more} more" * (more > 0)
-
-
 def warn_of_unknown(
     groups: Groups, mask: Array | None, known: Array, known_names: Array
 ) -> None:
     """Names the real rows' groups whose ids are not `known`, if values can be read."""
     arrays = jax.tree.leaves((ids(groups), mask, known))
-    if any(
-        isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True)
-        for x in arrays
-    ):
+    if any(map(is_remote, arrays)):
         return
     asked, known = np.asarray(arrays[0]), np.asarray(known)
     if mask is not None and np.shape(mask)[: asked.ndim] == asked.shape:
         asked = asked[np.any(mask, tuple(range(asked.ndim, np.ndim(mask))))]
     if len(unknown := np.setdiff1d(asked, known)):
         name = names(groups)
-        calibrated = _listed(json.loads(np.asarray(known_names).tobytes()))
+        calibrated = json.loads(np.asarray(known_names).tobytes())
+        new, old = (
+            abridged([*map(repr, x)]) for x in ([name[k] for k in unknown], calibrated)
+        )
         warn(
-            f"Every row of the unknown groups {_listed([name[k] for k in unknown])} is "
-            f"rejected. The detector is calibrated on {calibrated}. Give groups "
-            "just as jaxuq.calibrate had them, or calibrate with rows of these too."
+            f"Every row of the unknown groups {new} is rejected. The detector is "
+            f"calibrated on {old}. Give groups just as jaxuq.calibrate had them, or "
+            "calibrate with rows of these too."
         )

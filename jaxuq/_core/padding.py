@@ -14,7 +14,7 @@ from jaxuq._core.types import Array, InputError, PyTree, is_table, is_tensor, na
 T = TypeVar("T")
 
 SIZES = 1, 32, 128, 512, 2048
-_MOST_VALUES = 2**24  # In a chunk, unless one row has more.
+_MOST_VALUES = 2**24  # The most in a chunk, unless a single row is larger.
 _MOST_COPIED = 2**26  # Bytes from an accelerator, to spare it a compilation.
 ROWS_FIRST = (
     "With `batch_size`, every array argument must have the batch as its first axis. "

@@ -70,7 +70,7 @@ def native(x: Any) -> Any:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Tag:
-    """A value in a pytree's structure. All tags are equal, so it parts no two trees."""
+    """A static value in a pytree. Tags all compare equal, so `jit` never retraces."""
 
     value: Any = dataclasses.field(compare=False, repr=False)
 
@@ -83,7 +83,9 @@ class Activations:
     The leading axes are `[n]`, or `[n, ...]` for a verdict at each position of a
     sequence or an image. PyTorch tensors are copied to NumPy arrays, and the masked
     values of a NumPy masked array become NaN. Those from `capture` also carry a
-    fingerprint of the weights, which is no leaf and causes no compilation.
+    fingerprint of the weights, which is no leaf and causes no compilation. Indexing,
+    `dataclasses.replace` and pickling keep it. `jax.tree.map` keeps only that of its
+    first tree, so join batches with `concatenate`, which checks them all.
 
     Attributes:
       layers: Each hidden layer's output by name, `[n, ..., width]`. The one named
@@ -218,5 +220,5 @@ def _check_same_shapes(batches: list[Activations]) -> None:
 
 
 def fingerprint_of(activations: Activations) -> Any:
-    """That of the weights which computed these rows, or None if it is unknown."""
+    """The fingerprint of the weights behind these rows, or None if it is unknown."""
     return getattr(activations, "_fingerprint", None)

@@ -69,7 +69,7 @@ class Audit:
         return projections.merged(empty, *self._sketches)
 
     def _keep_answers(self, logits: Array, labels: np.ndarray) -> None:
-        """Of every so many runs of rows, so that data sorted by class show every class.
+        """Keeps the labels and answers of evenly spaced runs, to span sorted classes.
 
         Within a run, labels that are one position off still show.
         """

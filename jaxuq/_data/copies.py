@@ -127,7 +127,7 @@ def repeats(found: np.ndarray) -> np.ndarray:
 
 
 def tossed(found: np.ndarray) -> np.ndarray:
-    """A fair coin for each row. It falls the same whatever distinct rows are beside it.
+    """A fair coin toss for each row, which depends only on that row and its copies.
 
     Saved detectors rely on that, so the formula never changes. It is the finaliser of
     SplitMix64 (Steele, Lea and Flood, 2014).

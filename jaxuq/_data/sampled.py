@@ -1,4 +1,4 @@
-"""A stream that learns from its first pass what the rows' model is known by."""
+"""A stream that samples its first pass, to recognise the same model later."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _LEAST_PROBABILITY, _LEAST_IN_FLOAT16 = 1e-36, 1e-4  # Smaller ones have lost di
 
 
 class _Sample:
-    """The rows of least priority so far, which are the same however they are dealt."""
+    """The rows of least priority so far, which batching and sharding do not change."""
 
     def __init__(self, example: Activations, names: Sequence[str], size: int) -> None:
         self._names = names
@@ -61,7 +61,7 @@ class _Sample:
 
 
 class SampledStream(stream.Stream):
-    """A stream that keeps some rows of its first pass, to know their model by."""
+    """Keeps rows of the first pass, to recover the model's head and principal axes."""
 
     _samples: tuple[_Sample, _Sample] | None = None
 
@@ -114,7 +114,7 @@ class SampledStream(stream.Stream):
         return layers, y, head.roundoff(logits), probabilities or logs
 
     def principal_axes(self) -> dict[str, axes.Axes]:
-        """Those of each layer that has telling ones."""
+        """Each layer's principal axes, if its rows clearly favour them."""
         if self._samples is None or not self.given.widths:
             return {}
         layers, _ = self._samples[1].merged(self)

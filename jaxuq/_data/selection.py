@@ -11,7 +11,7 @@ _LEVEL, _LEAST_DISTANCE = 1e-4, 0.01
 def bias(
     scores: np.ndarray, labelled: np.ndarray, cell: np.ndarray
 ) -> Literal["lower", "higher", ""]:
-    """Which way the `labelled` rows' scores plainly lean, within each `cell`.
+    """Whether the `labelled` rows score plainly higher or lower, within each `cell`.
 
     It is Kolmogorov and Smirnov's test, on ranks. Cells may differ in their share of
     labels.

@@ -17,7 +17,7 @@ _PREVIEW_ROWS = 1024
 
 
 class Source:
-    """Pairs of activations and labels or None, afresh at each iteration."""
+    """Yields `(activations, labels or None)`, from the start at each iteration."""
 
     def __init__(self, batches: Callable[[], Batches]) -> None:
         self._batches, self._mesh = batches, jax.sharding.get_mesh()

@@ -39,7 +39,7 @@ def _projections(stream: SampledStream, audit: Audit) -> Projections:
 
 
 def _say_unchecked(layer: str | None) -> None:
-    """Warns if the rows hold the head's input, which is usually enough. Else logs."""
+    """Says that a changed model may go unnoticed: warns if a `layer` feeds the head."""
     consequence = (
         "so a change of model may go unnoticed. Fit again after any training, or take "
         "the rows from a direct call of jaxuq.capture's result, which has the weights."

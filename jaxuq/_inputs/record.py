@@ -1,4 +1,4 @@
-"""What a detector holds of the inputs, and how one pass over the rows gives it."""
+"""The statistics that a detector keeps of its training inputs, found in one pass."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from jaxuq._inputs.signal import Signal
 from jaxuq._inputs.table import Table
 
 _ROWS = 8192
-_FEWEST_ROWS = 32  # Fewer give no reliable limits, and their extremes would show them.
+_FEWEST_ROWS = 32  # Fewer give no reliable limits, and the extremes would reveal them.
 
 
 @saved_as("inputs.Inputs")
@@ -38,7 +38,7 @@ def _extremes(x: np.ndarray, outermost: np.ufunc, none: float) -> np.ndarray:
 
 
 class Watcher:
-    """Takes the inputs out of a stream. Batches and shards do not change its result."""
+    """Samples a stream's inputs and tracks their extremes, however they are batched."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream, width = stream, dict(stream.given.widths)[INPUT_LAYER]

@@ -1,7 +1,9 @@
 """Inputs whose neighbouring columns are alike, as a flattened image's pixels are.
 
 A single pixel says little: slight noise lights corners that were always dark. So only
-the whole row is judged.
+the whole row is judged, against the limits of what is usual in training. It is rejected
+at twice the mean squared standardised column, at half the correlation between
+neighbours, as in noise, or at a hundredth of their squared difference, as when flat.
 """
 
 from typing import NamedTuple
@@ -19,7 +21,7 @@ from jaxuq._numerics.matrices import TINY
 _FEWEST_COLUMNS = 128
 _MOST_CHANNELS = 4
 _ALIKE = 0.5  # The least median correlation of neighbours, over columns and over rows
-_SEAM = 0.75  # Of that over columns. Pairs with less straddle two lines or channels.
+_SEAM = 0.75  # A pair with under this share of the median straddles two image lines.
 _VARIANCE_FLOOR = 0.25  # Of the mean variance
 _RADIUS_SLACK, _CORRELATION_SLACK, _ROUGHNESS_SLACK = 2, 2, 100
 
@@ -72,7 +74,7 @@ def _correlations(centred: np.ndarray, variance: np.ndarray, lag: int) -> np.nda
 
 @np.errstate(over="ignore", invalid="ignore")  # Rows too large to square are a table.
 def fit(x: np.ndarray) -> Signal | None:
-    """From a sample. None if its rows are no signals."""
+    """Fits limits to a sample, or gives None if neighbouring columns are not alike."""
     if x.shape[1] < _FEWEST_COLUMNS:
         return None
     centre = x.mean(0, np.float64).astype(np.float32)

@@ -1,4 +1,10 @@
-"""Inputs whose columns each have a meaning, and a range, of their own."""
+"""Limits for a table: inputs whose columns each have a range of their own.
+
+A column's *usual* values are all but the outermost 0.05% of a sample. A value is past
+its limit if it lies half the usual span beyond those, and also a tenth of the range
+beyond the column's extremes. A whole row is past its limit if its mean squared
+standardised column is four times the most that is usual.
+"""
 
 from typing import NamedTuple
 
@@ -12,8 +18,8 @@ from jaxuq._inputs import limits
 from jaxuq._inputs.limits import Excess
 from jaxuq._numerics.matrices import TINY
 
-_SLACK = 0.5  # Beyond a column's usual values, in their span
-_TOLERANCE = 0.1  # Beyond its extremes, in their span
+_SLACK = 0.5  # How far a limit lies beyond the usual values, as a share of their span
+_TOLERANCE = 0.1  # How far it lies beyond the extremes, as a share of the range
 _FAMILIAR = 0.99  # The least share of left-out rows within every column's limits
 _RADIUS_SLACK = 4
 
@@ -34,7 +40,7 @@ class Table(NamedTuple):
         return jnp.maximum(offsets / self.above[None], -offsets / self.below[None])
 
     def excess(self, x: Array) -> Excess:
-        """A model may well be right about a row that has one odd column."""
+        """One odd column makes a row unusual but not junk: the model may be right."""
         radius = limits.radius(x, self.centre, self.unit)
         junk = limits.past(radius / self.radius_limit)
         return Excess(jnp.maximum(junk, limits.past(self.ratios(x).max(1))), junk)
@@ -49,7 +55,7 @@ def _spans(ends: np.ndarray, usual: np.ndarray) -> np.ndarray:
 
 
 def _reach(centre: np.ndarray, ends: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """From the centre down and up to the limits, `[2, columns]`."""
+    """The distances from the centre to the lower and upper limits, `[2, columns]`."""
     usual, sides = usual.clip(*ends), np.array([[-1], [1]])
     by_ends = sides * (ends - centre) + _TOLERANCE * _spans(ends, usual)
     by_usual = sides * (usual - centre) + _SLACK * (usual[1] - usual[0])
@@ -57,10 +63,10 @@ def _reach(centre: np.ndarray, ends: np.ndarray, usual: np.ndarray) -> np.ndarra
 
 
 def fit(x: np.ndarray, least: np.ndarray, greatest: np.ndarray) -> Table:
-    """From a sample, and each column's two most extreme values in all rows.
+    """Fits limits to a sample `x`, and each column's two outermost values at each end.
 
-    Without the most extreme, the limits are those that a row would meet if it had been
-    left out. Where many rows would pass them, as with rare words, all are widened.
+    The second outermost values give leave-one-out limits. If over 1% of the rows break
+    those, as with rare words, all limits are widened until only 1% do.
     """
     ends, inner_ends = np.stack([least, greatest], 1).astype(np.float64)
     low, centre, high = np.quantile(x, [limits.RARE, 0.5, 1 - limits.RARE], axis=0)

@@ -50,7 +50,7 @@ class State(NamedTuple):
 
 
 def _weight(layer: Layer, held: np.ndarray, weights: np.ndarray) -> float:
-    """Copies of training rows, as in an embedding table, show no clustering."""
+    """A layer's weight, as `LatentNeighbors` defines it, without duplicated rows."""
     coordinates, residuals, _ = map(np.asarray, layer.rows)
     queries = pca.thinned(np.flatnonzero(held), _QUERIES)
     others = coordinates[pca.thinned(np.flatnonzero(~held), _REFERENCES)]

@@ -74,7 +74,7 @@ def _layout(rows: int, classes: int) -> tuple[int, int]:
 
 @jax.custom_batching.custom_vmap
 def _is_vmapped(label: jax.Array) -> jax.Array:
-    """A constant, so that the compiler drops the branch that it rules out."""
+    """Whether this runs under `vmap`, as a constant, so the other branch is dropped."""
     return jnp.bool_(False)
 
 

@@ -42,7 +42,7 @@ class Ranked(NamedTuple):
         return self._asked(functools.partial(_p_value, scores), cell)
 
     def bound(self, coverage: float, cell: jax.Array, upper: bool = False) -> jax.Array:
-        """What a new score of each `cell` reaches, or with `upper` stays within.
+        """A lower bound on a new score of each `cell`, or with `upper` an upper bound.
 
         That holds with probability at least `coverage`. With too few scores for it, the
         bound is infinite.

@@ -58,7 +58,7 @@ def _top_on_host(similarity: np.ndarray, k: int) -> np.ndarray:
 
 
 def _top(similarity: jax.Array, k: int) -> jax.Array:
-    """Sorting is slow, so only the `k` columns with the best maxima are searched."""
+    """Each row's top `k`. Only the `k` columns with the best maxima are sorted."""
     columns = similarity.shape[1] // _FOLDS
     folds = jnp.split(similarity, _FOLDS, axis=1)
     _, best = jax.lax.top_k(functools.reduce(jnp.maximum, folds), k)

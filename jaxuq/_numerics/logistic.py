@@ -28,7 +28,7 @@ class Fit(NamedTuple):
 
 
 def joint_log_odds(log_odds: Array) -> Array:
-    """That independent events all happen, from theirs, `[n, events]`, each below 80."""
+    """The log-odds that independent events all happen. Theirs must be below 80."""
     xp = log_odds.__array_namespace__()
     total = -xp.logaddexp(0, -log_odds).sum(1)
     return total - xp.log(-xp.expm1(total))
@@ -44,7 +44,7 @@ def _curvature(odds: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def binary_loss(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> newton.Loss:
-    """Of `binary`. A `y` between 0 and 1 is the probability of a 1."""
+    """The loss of `binary`. A `y` between 0 and 1 is the probability of a 1."""
 
     def loss(coefficients: np.ndarray) -> tuple[float, Derivatives]:
         odds = x @ coefficients
@@ -74,7 +74,7 @@ def binary(
 
 
 def multinomial_loss(x: Array, labels: np.ndarray, weights: np.ndarray) -> newton.Loss:
-    """Of `multinomial`."""
+    """The loss that `multinomial` minimises."""
     leads = np.array(x.swapaxes(0, 1), np.float32, order="C")
     leads -= leads[:, np.arange(len(labels)), labels, None]
 

@@ -34,7 +34,7 @@ class Solution(NamedTuple):
 def _step(
     root: np.ndarray, gradient: np.ndarray, at: np.ndarray, nonnegative: bool
 ) -> np.ndarray:
-    """To the least allowed value of the quadratic model."""
+    """The step that minimises the quadratic model, within the prior's bounds."""
     whitened = linalg.solve_triangular(root, gradient, trans="T")
     if nonnegative:
         return optimize.nnls(root, root @ at - whitened)[0] - at

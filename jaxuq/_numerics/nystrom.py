@@ -54,7 +54,7 @@ def kernel(rows: Array, landmarks: Array, sharpness: Array | float = 1.0) -> Arr
 
 
 def basis(landmarks: np.ndarray, sharpness: float, jitter: float) -> Basis:
-    """Of `[count, width]` landmarks, with `jitter` added to their kernel's diagonal."""
+    """The features of `[count, width]` landmarks. `jitter` adds to their diagonal."""
     # In float32, the matrix of landmarks that nearly coincide would be indefinite.
     centred = landmarks - landmarks.mean(0, np.float64)
     gram = kernel(centred, centred.T, sharpness) + jitter * np.eye(len(centred))

@@ -84,8 +84,11 @@ def test_large_batches_are_cut_and_joined_on_the_accelerator(monkeypatch):
 
 
 def test_a_call_computes_only_what_it_returns(guard):
+    # With labels, the branch for what `update` learns has searches of its own.
+    unlabelled = jaxuq.calibrate(guard, blobs(300, seed=1, widths=(7,))[0])
+
     def program(use):
-        return jax.jit(use).lower(guard, ROWS[:32]).as_text()
+        return jax.jit(use).lower(unlabelled, ROWS[:32]).as_text()
 
     assert "while" in program(jaxuq.p_value)  # The search among held-out scores.
     assert "while" not in program(jaxuq.score)

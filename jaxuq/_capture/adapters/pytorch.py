@@ -1,4 +1,4 @@
-"""PyTorch modules, which `pytorch` runs as they are."""
+"""The adapter for PyTorch modules, which are run as they are and not compiled."""
 
 import contextlib
 import sys
@@ -20,7 +20,7 @@ _running = threading.RLock()  # Modes and hooks belong to the module, not to a t
 
 @contextlib.contextmanager
 def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
-    """Afterwards, each submodule has the mode that it had."""
+    """Switches to evaluation mode, and then restores each submodule's own mode."""
     modes = {x: x.training for x in module.modules()}
     if not any(modes.values()) or isinstance(module, torch.fx.GraphModule):
         yield  # A graph has the mode in which it was traced, and may refuse another.
@@ -62,7 +62,7 @@ class Runner(NamedTuple):
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The module's state for inference, which no other capture may disturb."""
+        """Locks the module against other captures, and sets it up for inference."""
         with (
             _running,
             _in_evaluation_mode(self.module),
@@ -73,7 +73,7 @@ class Runner(NamedTuple):
             yield
 
     def __call__(self, weights: Any, args: Any, kwargs: dict[str, Any]) -> PyTree:
-        """Call it while the module is `held`."""
+        """The module's logits. Call this inside `held`."""
         output = self.call(self.module, *args, **kwargs)
         if isinstance(output, Mapping):
             return output["logits"] if "logits" in output else dict(output)
@@ -81,7 +81,7 @@ class Runner(NamedTuple):
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """Without the wrappers that compile or parallelise it, which change its names."""
+    """The module inside any compiling or parallel wrappers, which change its names."""
     parallel = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
     if isinstance(module, parallel):
         return _unwrapped(module.module)

@@ -14,7 +14,7 @@ from jaxuq._core.types import INPUT_LAYER, InputError
 
 
 def of(found: Sequence[Use], inputs: Any, given: list[jax.Array]) -> jax.Array:
-    """These of the `inputs` side by side, under the `given` masks of positions."""
+    """Summarises the `found` inputs over the `given` masks, and joins them."""
     parts = [summary.summarized(use, inputs[use.number], given) for use in found]
     return summary.bounded(jnp.hstack(parts))
 

@@ -51,7 +51,7 @@ def _roughness(x: jax.Array, real: jax.Array) -> jax.Array:
 
 
 def summarized(use: Use, x: jax.Array, masks: Sequence[jax.Array]) -> jax.Array:
-    """Columns as they are. Otherwise each channel's mean, and then its spread.
+    """A table's columns, or else each channel's mean and then its standard deviation.
 
     A map also gets the logarithm of its neighbours' correlation, which contrast and
     brightness do not change. It is low for noise, and for a flat map.
@@ -80,7 +80,7 @@ def is_covered(use: Use, x: jax.Array, masks: Sequence[jax.Array]) -> bool:
 
 
 def bounded(x: jax.Array) -> jax.Array:
-    """Of too many columns, evenly spaced runs, in which neighbours stay together."""
+    """Thins a wide row to evenly spaced runs of columns, keeping neighbours joined."""
     if x.shape[1] <= _WIDEST:
         return x
     starts = np.linspace(0, x.shape[1] - _RUN, _WIDEST // _RUN).astype(int)

@@ -2,7 +2,9 @@
 
 A model that takes differences, norms, slices or masks of an input before any weight
 reads it may be built to ignore a change, such as a molecule's rotation. That change
-must not show in the layer, so such an input is left out.
+must not show in the layer, so such an input is left out. One counts if it is only
+reshaped, joined, padded, resized for a convolution, or rescaled by constants, a
+logarithm or a root.
 """
 
 from collections.abc import Iterator
@@ -69,7 +71,7 @@ def _weights(node: Node) -> set[str]:
 
 
 def _shares_weights(graph: Graph, product: Node) -> bool:
-    """Whether they also read other inputs, as in `f(x) + f(-x)` or `f(a) · f(b)`."""
+    """Whether its weights also read other inputs, as in `f(x) + f(-x)`."""
     named = _weights(product) - {""}
     return any(
         node is not product and node.products and named & _weights(node)

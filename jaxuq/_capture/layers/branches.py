@@ -15,7 +15,7 @@ _MOST_HIDDEN = 2  # The hidden layers of a small network inside a head.
 
 
 def last_products(graph: Graph, weighted: list[Product]) -> list[Product]:
-    """Those whose results reach the end through no other product with a weight."""
+    """The products whose results reach the output through no other weight."""
     by_node, reached, last = {p.node: p for p in weighted}, set(graph.ends), []
     for node in reversed(graph.live):
         if reached.isdisjoint(node.results):
@@ -30,7 +30,7 @@ def last_products(graph: Graph, weighted: list[Product]) -> list[Product]:
 def heads_and_gates(
     graph: Graph, last: list[Product]
 ) -> tuple[list[Product], list[Product], bool]:
-    """Parts the last products, and tells whether the heads join the rest linearly.
+    """Sorts the last products into heads and gates, and says if heads join linearly.
 
     A gate gives one number where a head gives several, or passes through a function,
     such as a sigmoid, before it meets a head that does not.

@@ -15,7 +15,7 @@ from jaxuq._capture.layers.products import (
 from jaxuq._capture.program.axes import Families
 from jaxuq._capture.program.graph import Graph, Node, Value
 
-_MOST_WIDENING = 4  # A block's last product widens no more. A vocabulary's head does.
+_MOST_WIDENING = 4  # A last product that widens more is a vocabulary's head.
 
 
 class Head(NamedTuple):
@@ -73,9 +73,9 @@ def find(graph: Graph) -> Head:
 def _before_propagation(
     graph: Graph, weighted: list[Product], last: Node
 ) -> list[Product]:
-    """The products up to that which writes the classes, if `last` only mixes rows.
+    """If `last` only mixes rows, the products up to the one that gives the classes.
 
-    That is how a graph convolution `A @ (H @ W)` ends.
+    A graph convolution `A @ (H @ W)` ends so: its classifier is `W`, and not `A`.
     """
     if last.name != "dot_general" or last.params["dimension_numbers"][1][0]:
         return []
@@ -110,7 +110,7 @@ def of_last_product(graph: Graph, weighted: Sequence[Product]) -> Head:
 
 
 def _of_all_members(graph: Graph, product: Product) -> Layer:
-    """Its input. Heads that `vmap` stacks have theirs side by side, and not pooled."""
+    """A head's input. For heads stacked by `vmap`, all their inputs side by side."""
     value, features = product.input
     if product.node.name != "dot_general" or len(graph.ends[0].shape) > 2:
         return product.input
@@ -121,7 +121,7 @@ def _of_all_members(graph: Graph, product: Product) -> Layer:
 
 
 def deepest(products: Sequence[Product]) -> Product:
-    """The last of those that lie deepest."""
+    """The deepest product, or in a tie the last."""
     return max(reversed(products), key=lambda p: p.output.value.depth or 0)
 
 

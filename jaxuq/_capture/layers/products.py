@@ -82,7 +82,7 @@ def weights_of(node: Node) -> list[Value]:
 
 
 def _enclosed(graph: Graph) -> Iterator[Product]:
-    """Experts, and operations with products inside, such as a Pallas kernel."""
+    """Finds the products of experts, and those inside kernels such as Pallas's."""
     for node in graph.live:
         if node.backward or node.name in _PLAIN + _CONTROL or not node.products:
             continue

@@ -14,7 +14,7 @@ from jaxuq._core import checks
 from jaxuq._core.types import InputError
 
 _DEFAULT_COUNT = 3
-_MOST_UNSEEN = 2  # Products in a row that may go unread, however shallow the model.
+_MOST_UNSEEN = 2  # So many successive products may always give no layer, unwarned.
 
 
 def _depth(value: Value) -> int:
@@ -59,7 +59,7 @@ def none_by_default(layers: Catalogue) -> InputError:
 def default(
     reader: Reader, fits: Callable[[str], bool] = lambda name: True
 ) -> list[str]:
-    """`logits:input` and a few hidden layers, of those with rows that `fits` allows."""
+    """The default layers: `logits:input` and a few hidden ones that `fits` allows."""
     layers = reader.known
     most_links = 0 if reader.segments.rows_are_nodes else 1  # Nodes come before edges.
 
@@ -200,10 +200,10 @@ def _modules(layers: Catalogue) -> dict[str, Call]:
 
 
 def _outside_blocks(calls: dict[str, Call], total: int) -> dict[str, Call]:
-    """The calls that do something, and lie in no block, whose output stands for them.
+    """The module calls to choose among: those that change their input, outside blocks.
 
-    A backbone, which spans most of the depth, and a head, which ends in the logits, are
-    not blocks.
+    A block's output stands for the modules inside it. A backbone, which spans most of
+    the depth, and a head, which ends in the logits, are not blocks.
     """
 
     def is_block(call: Call) -> bool:

@@ -60,7 +60,7 @@ def nested(
 
 
 def transforms(equation: core.JaxprEqn) -> set[str]:
-    """Those that wrote it: "jvp" for a derivative, "transpose" for a backward pass."""
+    """The transforms behind an equation: "jvp", or "transpose" in a backward pass."""
     stack = equation.source_info.name_stack.stack
     return {entry.name for entry in stack if type(entry).__name__ == "Transform"}
 
@@ -99,7 +99,7 @@ def count_carried(scan: core.JaxprEqn) -> int:
 def scan_operands(
     scan: core.JaxprEqn, operands: list[T]
 ) -> tuple[list[T], list[T], list[T]]:
-    """Parts a scan's operands into its constants, its carry and what it slices."""
+    """Splits a scan's operands into its constants, its carry and what it slices."""
     end = _unstacked(scan.invars, body(scan)[0].invars)
     start = end - count_carried(scan)
     return operands[:start], operands[start:end], operands[end:]

@@ -60,7 +60,7 @@ class Arguments:
 
     @classmethod
     def of(cls, module: torch.nn.Module, args: Any, kwargs: Any) -> "Arguments":
-        """Those for `module`, with tensors in the place of other arrays."""
+        """Flattens the arguments for `module`, and turns other arrays into tensors."""
         leaves, structure, _ = padding.flatten((args, kwargs))
         leaves = [_as_input(module, x) for x in leaves]
         return cls(*padding.flatten(jax.tree.unflatten(structure, leaves)))
@@ -71,7 +71,7 @@ class Arguments:
 
     @property
     def shapes(self) -> list[Any]:
-        """Those of the `inputs`, as JAX's stand-ins for arrays."""
+        """The shapes of the `inputs`, as `jax.ShapeDtypeStruct`s."""
         shapes = (getattr(x, "shape", [len(x)]) for x in self.inputs)
         return [jax.ShapeDtypeStruct(tuple(shape), jnp.float32) for shape in shapes]
 

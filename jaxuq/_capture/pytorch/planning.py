@@ -82,7 +82,7 @@ def trace(runner: Runner, arguments: Arguments) -> forward.Trace:
 
 
 def _address(graph: Pass, name: str, value: Value) -> Address:
-    """At the module that names the layer, or else at any, or else between two."""
+    """Where later passes find a value: at its own module, at another, or between."""
     if not (found := graph.addresses.get(value)):
         raise InputError(
             f"Layer {name!r} lies inside one of PyTorch's operations. Choose others."

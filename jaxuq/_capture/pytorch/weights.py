@@ -18,7 +18,7 @@ def named(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _stamp(x: torch.Tensor) -> Hashable:
-    """What changes with a tensor. Writing to `.data` changes only its values."""
+    """A cheap sign of change. It has a few values, since `.data` keeps the version."""
     version = None if x.is_inference() else x._version
     flat = x.detach().reshape(-1)
     spots = flat[:: max(len(flat) // _SPOT_CHECKS - 1, 1)]

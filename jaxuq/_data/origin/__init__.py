@@ -1,1 +1,1 @@
-"""What tells which model some rows came from: its weights, its head and their axes."""
+"""Recognising the model behind some rows, by its weights, head or principal axes."""

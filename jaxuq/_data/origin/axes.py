@@ -1,4 +1,4 @@
-"""A layer's principal axes, by which the units of another network are known.
+"""A layer's principal axes, to detect rows that come from another network.
 
 Units of two networks have no common order, so the rows of one lie along the axes of the
 other no more than along random ones. Shifted inputs to the same network stay near them.

@@ -1,4 +1,4 @@
-"""A model's output layer, recovered from its rows, by which other weights are known.
+"""A model's output layer, recovered from its rows, to detect a change of weights.
 
 The outputs are an affine function of the last hidden layer. No change of the inputs
 alters that function, and training does. All of this runs on the host, in NumPy.

@@ -20,7 +20,7 @@ class TiedGaussians(NamedTuple):
 
 
 def fit(groups: list[np.ndarray]) -> TiedGaussians:
-    """From each class's rows, which are centred over all classes.
+    """Fits the Gaussians to each class's rows. All rows together have a mean of zero.
 
     Their covariance shrinks to a sphere, as if by one more row for every four axes.
     """

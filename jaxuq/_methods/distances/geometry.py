@@ -61,7 +61,7 @@ class Geometry(NamedTuple):
 
 
 class Distances(NamedTuple):
-    """What the scores read of some rows.
+    """The distances of some rows, from which all scores are computed.
 
     Attributes:
       to_classes: Squared distances to their patches, and then to their Gaussians in
@@ -109,9 +109,9 @@ def _layer_weights(
 
 
 def fit_space(sample: Sample, used: np.ndarray) -> tuple[Space, list[np.ndarray]]:
-    """The space of the rows that are `used`, and all rows' coordinates in each layer.
+    """Fits a space to the `used` rows. Also gives all rows' coordinates in each layer.
 
-    The other rows weigh the layers.
+    The layers' weights are learnt from the other rows.
     """
     classes, most = sample.activations.logits.shape[1], max(used.sum() // 3, 1)
     rows, layers, coordinates = pca.thinned(np.flatnonzero(used)), {}, []
@@ -136,7 +136,7 @@ def fit_space(sample: Sample, used: np.ndarray) -> tuple[Space, list[np.ndarray]
 def _patches(
     joined: np.ndarray, logits: Array, labels: np.ndarray, most: int
 ) -> AffineMaps:
-    """They are densest where the model is least sure, since errors are made there."""
+    """Fits each class's patches, most densely where the model is least sure."""
     classes = logits.shape[1]
     own = labels[:, None] == np.arange(classes)
     margins = logits[own] - np.max(logits, 1, where=~own, initial=-np.inf)

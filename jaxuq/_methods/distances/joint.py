@@ -60,10 +60,10 @@ def fit(
     weights: np.ndarray,
     junk_drop: float = 0,
 ) -> Joint:
-    """A row at the limit of the support is just rejected, and outranks blatant errors.
+    """Scales the three scores, so that 95% of right answers have a joint score above 0.
 
-    Below those, the few familiar rows that lie there would cost the ranking far more.
-    With `junk_drop`, it scores that much less.
+    A row at the limit of the support scores just below the threshold, less `junk_drop`.
+    It still outranks blatant errors, because a few familiar rows lie at that limit.
     """
     gains = np.array([_ERRORS_GAIN, 1, 0], np.float32)
     offsets = np.array([0, _NOVELTY_OFFSET, np.inf], np.float32)

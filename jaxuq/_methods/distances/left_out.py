@@ -21,8 +21,8 @@ def working_values(rows: int, layers: int, classes: int) -> int:
 def validation_sets(sample: Sample) -> list[np.ndarray]:
     """Masks of rows to leave out in turn: each fold of a small sample, or else one set.
 
-    That has rows of each class by its share of the data, and no fewer than if all
-    classes were alike, up to a third of those in the sample.
+    The single set takes each class in proportion to the data, but gives a rare class an
+    equal share. It takes at most a third of any class.
     """
     count, classes = sample.activations.logits.shape
     room = _VALIDATION_DISTANCES // (classes * (2 + len(sample.activations.layers)))
@@ -40,7 +40,7 @@ def validation_sets(sample: Sample) -> list[np.ndarray]:
 def fit(
     sample: Sample, sets: list[np.ndarray], patches: int
 ) -> tuple[Geometry, Sample, Distances]:
-    """The geometry, the rows of the `sets` in turn, and their distances."""
+    """Fits the geometry. Also gives the `sets`' rows, and their left-out distances."""
     validation.check_size(sum(np.sum(sample.correct & aside) for aside in sets))
     logits, labels, found = sample.activations.logits, sample.labels, []
     for aside in sets:

@@ -19,16 +19,17 @@ from jaxuq._methods.shared import settings, validation
 from jaxuq._methods.shared.by_class import FEWEST_ROWS, ByClass
 from jaxuq._numerics import weighted
 
-_DISTANCES_SHARE, _HALF_SHARE_ROWS = 0.9, 30  # In the stack; rows of each class
+# The distances' greatest share of the stack, and the rows a class that earn half of it.
+_DISTANCES_SHARE, _HALF_SHARE_ROWS = 0.9, 30
 _LEAST_RATE, _DOUBTFUL_LOG_ODDS = 0.01, -1
-_FEWEST_HELD_OUT = 400  # Of which a quarter can refit the stack.
-_RARE = 0.1  # Of the mean number of rows in a class
+_FEWEST_HELD_OUT = 400  # With so many labelled rows, a quarter refit the stack.
+_RARE = 0.1  # A class is rare with under this share of the mean class's rows.
 
 
 def _coefficients(
     measures: Array, labels: np.ndarray, weights: np.ndarray, rows_a_class: float
 ) -> np.ndarray:
-    """Of the distances and of the logits, each calibrated apart and then averaged.
+    """The stack's weights: fitted to distances and to logits apart, and then averaged.
 
     The model has seen these rows, so they cannot tell how far to trust its logits.
     The distances count for more, the more rows they were fitted to.
@@ -57,7 +58,7 @@ def _optimism(errors: np.ndarray, measures: Array, aside: Sample) -> float:
 @register_method("distances")
 @dataclasses.dataclass(frozen=True)
 class LatentDistances(ByClass):
-    """The recommended method, which tells wrong answers from novel inputs and junk.
+    """The recommended method, which detects wrong answers, novel inputs and junk.
 
     In each layer, rows are scaled to unit length and reduced to their principal axes,
     where each class is a Gaussian. The layers are also weighted and joined in one
@@ -66,19 +67,19 @@ class LatentDistances(ByClass):
         probabilities = softmax(w · logits − Σ w log(squared distance))
 
     is a second classifier. `detect="errors"` is its log-odds for the model's answer.
-    `detect="novelty"` is how near the row lies to the nearest class, for that class.
+    `detect="novelty"` is low if the row lies unusually far from the nearest class.
     A row far from all training rows in any layer is junk. The joint score is a soft
     minimum of the three.
 
-    Training rows that were set aside teach the weights, and each score is above 0.5 for
-    95% of the right answers among them, with an allowance for a model that has
+    The weights are learnt on training rows that were set aside. Each score is above 0.5
+    for 95% of the right answers among them, with an allowance for a model that has
     memorised them. Only `calibrate` gives a guarantee. With 400 labelled rows, it also
     refits the second classifier.
 
     Attributes:
       rows: The most training rows to sample. Memory and time follow this.
       patches: The most patches for a class. Over all classes there are at most 640, or
-        one each. Fewer are quicker to score.
+        one each. Fewer are quicker to score, and more help large classes.
       layers: The names of the layers to use. By default, all.
       rare_classes: For a class with fewer than two correctly classified rows, raise an
         `"error"`, always `"reject"` predictions of it, or `"warn"` and judge them as

@@ -1,4 +1,8 @@
-"""Is the input of a class never seen?"""
+"""The novelty score: is the input of a class never seen?
+
+It is named for the question that it answers. Like every score it is higher for more
+trust, so a novel row has a low one.
+"""
 
 from typing import NamedTuple
 
@@ -12,12 +16,12 @@ from jaxuq._methods.distances.geometry import Distances
 from jaxuq._methods.shared import validation
 from jaxuq._numerics import weighted
 
-_SPREAD = 1.5  # Of the score, which then reads roughly as log-odds.
+_SPREAD = 1.5  # The score's standard deviation, so that it reads roughly as log-odds.
 # The weights of the `_terms`, where classes lie apart and where they overlap.
 _APART, _OVERLAPPING = np.array([[1, 0.3, 0.1, 0, 0], [0.2, 0.7, 1, 0.2, 0.35]])
 _HALF_OVERLAP = 0.06  # The patches' error rate at which both count alike.
-_FEW_CLASSES_WEIGHT = 48  # Added to the last term's, over the cube of the rivals.
-_LAYER_POWER, _LEAST_RATE = 4, 0.01  # Of a layer's error rate
+_FEW_CLASSES_WEIGHT = 48  # The last term's weight gains this over (classes − 1)³.
+_LAYER_POWER, _LEAST_RATE = 4, 0.01  # A layer weighs (its error rate + 0.01)⁻⁴.
 _CLASS_CENTRING, _PRIOR_ROWS = 0.5, 5
 _LEAST_SPREAD = 0.01
 
@@ -41,7 +45,7 @@ class Novelty(NamedTuple):
     thresholds: Array  # [classes]
 
     def score(self, rows: Evidence) -> Array:
-        """Above 0 for 95% of right answers."""
+        """Low for novel rows, and above 0 for 95% of right answers."""
         terms = _terms(rows, self.coefficients, self.layer_weights, self.lowest_logit)
         xp, nearest = terms.__array_namespace__(), rows.measures[:, 0].argmax(1)
         return (terms * self.gains[None]).sum(1) - xp.take(self.thresholds, nearest)
@@ -72,7 +76,7 @@ def _relative(distances: Distances) -> Array:
 def _terms(
     rows: Evidence, coefficients: Array, layer_weights: Array, lowest_logit: Array
 ) -> Array:
-    """Signs of a familiar class, `[n, 5]`, whatever the model's answer."""
+    """Five measures of belonging to some known class, `[n, 5]`, higher if familiar."""
     distances, measures, outlying = rows
     second = stacking.stacked(coefficients, measures)
     found = [
@@ -86,7 +90,7 @@ def _terms(
 
 
 def _weights(error_rate: float, classes: int) -> np.ndarray:
-    """Of the standardised `_terms`, given how often the nearest patch is wrong.
+    """The weights of the standardised `_terms`, given the nearest patch's error rate.
 
     If the known classes lie apart, a new one lies apart from them too, which the
     patches show. If they overlap, it lies among them, and shows only by belonging to
@@ -101,11 +105,11 @@ def _weights(error_rate: float, classes: int) -> np.ndarray:
 def fit(
     rows: Evidence, aside: Sample, right: np.ndarray, coefficients: np.ndarray
 ) -> Novelty:
-    """From the validation rows, of which those that are `right` set the scale.
+    """Fits the score to the validation rows. Those answered `right` set its scale.
 
-    A layer counts for more, the better its Gaussians classify. A class is partly
-    centred on its own mean, so one that is rare or varied looks less new. Centred
-    wholly, a varied class would hide the new rows beside it.
+    A layer counts for more, the better its Gaussians classify. Each class's terms
+    are centred half way to their own mean, so a rare or varied class looks less new.
+    Centred all the way, a varied class would hide the new rows beside it.
     """
     answers = np.asarray(rows.distances.to_classes).argmin(2)
     rates = weighted.mean(answers != aside.labels[:, None], aside.weights)

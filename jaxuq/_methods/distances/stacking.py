@@ -8,7 +8,8 @@ from jaxuq._numerics import logistic
 from jaxuq._numerics.newton import Prior
 
 LOWEST_LOGIT = -80  # Below a row's largest. Masked classes are raised to it.
-_PRECISION, _REFIT_PRECISION = 0.3, 5.0  # Of a coefficient, in units of its margin.
+# The precision of a coefficient's prior, with its measure scaled by its margin.
+_PRECISION, _REFIT_PRECISION = 0.3, 5.0
 _LEAST_MARGIN = 0.01
 
 
@@ -20,9 +21,9 @@ def logits_of(output: Array, are_probabilities: Array) -> Array:
 
 
 def with_logits(squared: Array, logits: Array, lowest: Array | float) -> Array:
-    """Log-similarities, `[n, measures, classes]`: of distances, and last the logits.
+    """The stack's inputs, `[n, measures, classes]`: −log distances, then the logits.
 
-    Those are less their largest, and raised to `lowest`.
+    Each row's largest logit is subtracted, and no logit falls below `lowest`.
     """
     xp = squared.__array_namespace__()
     gaps = xp.maximum(logits - logits.max(1, keepdims=True), lowest)
@@ -35,7 +36,7 @@ def stacked(coefficients: Array, measures: Array) -> Array:
 
 
 def log_odds(logits: Array, answers: Array) -> Array:
-    """Of each row's answer, against all other classes, `[n]`."""
+    """The log-odds of each row's answer against all other classes, `[n]`."""
     xp = logits.__array_namespace__()
     own = answers[:, None] == xp.arange(logits.shape[1])[None]
     rivals = xp.where(own, outputs.MASKED, logits)
@@ -51,7 +52,7 @@ def margins(measures: Array, weights: np.ndarray) -> np.ndarray:
 
 
 def fit(measures: Array, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Coefficients that lean towards zero, whatever the units of the measures."""
+    """Non-negative coefficients, under a ridge that ignores the measures' units."""
     precisions = _PRECISION * np.square(margins(measures, weights))
     prior = Prior(0 * precisions, precisions, nonnegative=True)
     return logistic.multinomial(measures, labels, weights, prior)
@@ -65,7 +66,7 @@ def refit(
     threshold: Array,
     units: Array,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Coefficients for held-out rows, which lean towards those of the first fit.
+    """Refits the coefficients to held-out rows, with the first fit's as their prior.
 
     Args:
       measures: From `with_logits`.

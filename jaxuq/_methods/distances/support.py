@@ -10,10 +10,12 @@ from jaxuq._methods.distances.geometry import Distances
 from jaxuq._numerics import weighted
 
 _LEVELS = 0.5, 0.9, 0.99  # A tail runs from the second of these quantiles to the third.
-_TAIL_RATIOS = 0.8, 2  # Of its length to the gap before it. A normal one has the first.
+# Bounds on a tail's length, over the gap from the median to its start. A normal
+# distribution has the first.
+_TAIL_RATIOS = 0.8, 2
 _LEAST_TAIL = 0.02
-_FAMILIAR_SHARE = 0.996
-_LIMITS = 1.5, 2.5  # For that, in lengths
+_FAMILIAR_SHARE = 0.996  # Of the validation rows, which the support should hold.
+_LIMITS = 1.5, 2.5  # Bounds on the support's limit, in lengths of the tail.
 
 
 @saved_as("distances.Tails")
@@ -39,9 +41,10 @@ def outlyingness(support: Support, distances: Distances) -> Array:
 
 
 def fit(distances: Distances, labels: np.ndarray, weights: np.ndarray) -> Support:
-    """A class counts as one of its rows does, or a small class could fill the tail.
+    """Finds each statistic's upper tail among validation rows, and the support's limit.
 
-    Few rows understate a tail, and junk among them overstates it, so it is bounded.
+    Each class weighs as much as one of its rows, so that a small class cannot fill the
+    tail. Few rows understate a tail, and junk overstates it, so its length is bounded.
     """
     weights = weights / np.bincount(labels)[labels]
     median, start, end = np.apply_along_axis(

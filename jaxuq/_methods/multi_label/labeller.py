@@ -52,7 +52,7 @@ class Opinions(NamedTuple):
         return _linear(coefficients, self.parts).clip(-WIDEST_LOGIT, WIDEST_LOGIT)
 
     def refit(self, coefficients: Array, labels: Array) -> np.ndarray:
-        """Coefficients for held-out rows, which lean towards these."""
+        """Refits the coefficients to held-out rows, with these as their prior."""
         weights = np.ones(len(labels))
         return _logistic(self.parts, labels, weights, coefficients, _REFIT_PRECISION)
 
@@ -90,7 +90,7 @@ def _logistic(
 
 
 def _scales(space: Space) -> np.ndarray:
-    """They half whiten each layer, and give all layers equal weight."""
+    """Scales that half whiten each layer, and give all layers equal weight."""
     deviations = [np.sqrt(x.principal.variances) for x in space.layers.values()]
     gains = np.concatenate([1 / (x * x.sum()) for x in deviations])
     return np.sqrt(_SPREAD * gains / len(deviations), dtype=np.float32)
@@ -126,7 +126,7 @@ def points(space: Space, scales: Array, layers: Mapping[str, Array]) -> Array:
 
 
 def opinions(space: Space, labeller: Labeller, rows: Activations) -> Opinions:
-    """For NumPy's arrays or JAX's."""
+    """Each label's log-odds by the labeller and by the model, in NumPy or JAX."""
     found = points(space, labeller.scales, rows.layers)
     return _opinions(labeller, nystrom.predict(labeller.regressor, found), rows.logits)
 

@@ -130,7 +130,7 @@ class LatentMultiLabel(Method):
     rows have the label, and not at all if none do. `detect="errors"` is the log-odds
     that every label is as the model says, corrected for how many labels rows have.
 
-    Novel inputs and junk are told as `LatentDistances` tells them, with each row's
+    Novel inputs and junk are detected as in `LatentDistances`, with each row's
     rarest label for its class. The joint score is a soft minimum of the three. It is
     above 0.5 for about 95% of right answers, but only `calibrate` gives a guarantee.
     With 200 labelled rows, that also refits the weights of the two opinions.

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from jaxuq._core.checks import warn
+from jaxuq._core.checks import abridged, warn
 from jaxuq._core.types import InputError, PyTree
 from jaxuq._data.reservoir import Sample
 from jaxuq._methods.protocol import Method
@@ -16,7 +16,7 @@ FEWEST_ROWS = 2
 def rows_by_class(
     rows: np.ndarray, labels: np.ndarray, classes: int
 ) -> list[np.ndarray]:
-    """For sorted `labels`. An empty class borrows a row, so its model means nothing."""
+    """Splits rows by their sorted `labels`. An empty class gets a placeholder row."""
     groups = np.split(rows, np.searchsorted(labels, np.arange(1, classes)))
     return [x if len(x) else rows[:1] for x in groups]
 
@@ -50,9 +50,8 @@ class ByClass(Method):
                 f"No class has {FEWEST_ROWS} {self._counted} (class 0 has "
                 f"{counts[0]}). Check that the labels index the columns of `logits`."
             )
-        listed = ", ".join(f"class {k} has {counts[k]}" for k in rare[:10])
-        more = f", and {len(rare) - 10} more have too few" * (len(rare) > 10)
-        fault = f"Each class needs {FEWEST_ROWS} {self._counted}, but {listed}{more}."
+        listed = abridged([f"class {k} has {counts[k]}" for k in rare])
+        fault = f"Each class needs {FEWEST_ROWS} {self._counted}, but {listed}."
         remedy = (
             "Add rows, or always reject such a class with "
             f'method={type(self).__name__}(rare_classes="reject").'

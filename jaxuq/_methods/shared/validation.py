@@ -30,7 +30,7 @@ def folds(
 
 
 def split(sample: Sample, output: Output = CLASSES) -> np.ndarray:
-    """A mask of one fold."""
+    """A mask of the validation rows, which are one of the `folds`."""
     return folds(sample, output) == 1
 
 
@@ -51,6 +51,6 @@ def check_size(rows: int) -> None:
 
 
 def threshold(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """What a new score like these passes 95% of the time, `[1]`. Ties pass."""
+    """The threshold, `[1]`, that a new score like these passes 95% of the time."""
     found = weighted.quantile(scores, [1 - _KEEP], weights, "weibull")
     return (found - 1e-3).astype(np.float32)

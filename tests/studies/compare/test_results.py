@@ -17,45 +17,22 @@ BENCHMARK, SETS = (
     for name in ("benchmark", "label_sets")
 )
 AUROCS = BENCHMARK[BENCHMARK["question"] == "auroc"]
-TITLES = {
-    "clinc": "CLINC150, frozen MiniLM",
-    "clinc_tuned": "CLINC150, fine-tuned MiniLM",
-    "banking": "BANKING77, frozen MiniLM",
-    "banking_tuned": "BANKING77, fine-tuned MiniLM",
-    "banking_few": "14 intents of BANKING77, frozen MiniLM",
-    "sst2": "SST-2, DistilBERT, 1,000 labelled rows",
-    "sst2_100": "SST-2, DistilBERT, 200 labelled rows",
-    "cifar": "CIFAR-100, frozen ResNet-18",
-    "cifar_few": "15 classes of CIFAR-100, frozen ResNet-18",
-    "cifar_dinov2": "30 classes of CIFAR-100, with DINOv2 as a second encoder",
-    "resnet18": "Fashion-MNIST, frozen ResNet-18",
-    "fashion": "Fashion-MNIST, 4x256 MLP",
-    "4x256": "MNIST, 4x256 MLP",
-    "2x1024": "MNIST, 2x1024 MLP",
-    "cnn": "MNIST, CNN",
-    "subpopulation": "MNIST with a rare subpopulation, 4x256 MLP",
-    "rare_digit": "MNIST, one digit at 1.4%, MLP",
-    "fraud": "Synthetic fraud at 1%, MLP",
-    "overfit": "CIFAR-100, an overfitted CNN",
-}
 
 
-def readme_line(problem):
+@pytest.mark.parametrize("problem", AUROCS["problem"].unique())
+def test_each_problems_line_is_that_of_the_committed_rows(problem):
     """For each question: the default and the best peer, the higher in bold."""
     cells = []
     for question in ranking.QUESTIONS:
         ours = round(100 * leads.means(AUROCS, question).loc["default", problem], 1)
         peer = round(100 * leads.means(leads.peers(AUROCS), question)[problem].max(), 1)
-        cells += [
-            f"**{x:.1f}**" if x > other else f"{x:.1f}".replace("nan", "-")
+        pair = (
+            f"**{x:.1f}**" if x > other else f"{x:.1f}"
             for x, other in ((ours, peer), (peer, ours))
-        ]
-    return f"| {' | '.join([TITLES[problem], *cells])} |"
-
-
-@pytest.mark.parametrize("problem", TITLES)
-def test_the_readmes_table_is_that_of_the_committed_rows(problem):
-    assert readme_line(problem) in README
+        )
+        cells.append("-" if pd.isna(ours) else "{} ({})".format(*pair))
+    (line,) = (x for x in PAGE.splitlines() if x.startswith(f"| `{problem}` |"))
+    assert f"| {' | '.join(cells)} |" in line
 
 
 def test_the_readmes_saving_is_that_of_the_committed_rows():
