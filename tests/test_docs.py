@@ -139,13 +139,11 @@ def test_the_reference_has_every_public_name():
 @pytest.mark.slow
 def test_every_warning_has_an_entry():
     """The page quotes as many messages of each module as it has calls of `warn`."""
-    quoted = set(re.findall(r'"([^"]+)"[,:] (?!jaxuq)', PAGES[DOCS / "warnings.md"]))
+    entries = PAGES[DOCS / "warnings.md"].partition("##")[2]
+    quoted = set(re.findall(r'"([^"]+)"[,:]', entries))
     unseen = set(quoted)
     for path in (ROOT / "jaxuq").rglob("*.py"):
-        source = path.read_text("utf-8")
-        if "warn(" not in source and path.parent.name != "agreement":
-            continue
-        nodes = [*ast.walk(ast.parse(source))]
+        nodes = [*ast.walk(ast.parse(path.read_text("utf-8")))]
         texts = [str(x.value) for x in nodes if isinstance(x, ast.Constant)]
         found = {words for words in quoted if any(words in x for x in texts)}
         calls = [ast.unparse(x.func) for x in nodes if isinstance(x, ast.Call)]

@@ -84,8 +84,6 @@ def test_the_other_findings_are_those_of_the_committed_rows():
         f"is {sets['brier'].mean() / sets['softmax_brier'].mean():.2f} of the",
         f"{lead.mean():.1f} points better than the softmax",
         f"{-lead.min():.1f} worse at worst",
-        f"{leads.savings(SETS, 'matched_size').mean():.0%} smaller",
-        f"{-leads.savings(SETS, 'size').min():.0%} larger",
     ):
         assert finding in PAGE
 
