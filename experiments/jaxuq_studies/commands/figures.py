@@ -12,6 +12,7 @@ from jaxuq_studies.holdout import figures as holdout_figures
 from jaxuq_studies.regression import figures as regression_figures
 from jaxuq_studies.regression import materials_figures
 from jaxuq_studies.reporting import results
+from jaxuq_studies.stream import figures as stream_figures
 
 ARGUMENTS = "RESULTS.csv"
 
@@ -21,6 +22,7 @@ _STUDIES = {
     "materials": materials_figures,
     "active": active_figures,
     "facts": facts_figures,
+    "stream": stream_figures,
 }
 
 

@@ -1,5 +1,7 @@
 """Streams whose inputs drift, each with a model that was trained before it began."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -128,13 +130,13 @@ def check_length(path: Path, rows: int, before: int) -> None:
         )
 
 
-def table(name: str, path: Path, seed: int) -> Stream:
-    """One of the `TABLES`."""
+def table(name: str, path: Path) -> Callable[[int], Stream]:
+    """Reads one of the `TABLES`, and gives its stream for each seed."""
     target, before, max_error = TABLES[name]
     rows = numbers(path, target)
     check_length(path, len(rows), before)
     _, y = np.unique(rows.pop(target), return_inverse=True)
-    return deployed(rows.to_numpy(), y, before, max_error, seed)
+    return functools.partial(deployed, rows.to_numpy(), y, before, max_error)
 
 
 def banking(library: pretrained.Library, seed: int) -> Stream:

@@ -115,19 +115,24 @@ def with_held_out(others: Others, points: np.ndarray, raw: np.ndarray) -> Others
     )
 
 
-def refitted(others: Others) -> Others:
-    """Few familiar rows get a likeness of 1, and none if the marked ones lie apart."""
+def refitted(others: Others) -> tuple[Others, np.ndarray]:
+    """With each held-out row's likeness, had that row been left out of the fit.
+
+    Few familiar rows get a likeness of 1, and none if the marked ones lie apart.
+    """
     marked, cleared, held_out = (np.float32(x[x.any(1)]) for x in others[:3])
     if not (len(marked) and len(held_out)):
-        return others
+        return others, np.zeros(len(held_out))
     points = np.concatenate([marked, cleared, held_out])
     is_marked = np.arange(len(points)) < len(marked)
     regression = membership.regression(points, is_marked, _CENTRES, _SHARPNESS, _RIDGE)
     found, values = regression.fit(is_marked)
-    onset, like = np.quantile(values[-len(held_out) :], [_ONSET, _LIKE])
+    familiar = values[-len(held_out) :]
+    onset, like = np.quantile(familiar, [_ONSET, _LIKE])
     like = max(like, np.median(values[is_marked]) / 2, onset + 1e-3)
     blank = jax.tree.map(np.zeros_like, others.membership)
-    return others._replace(
+    others = others._replace(
         membership=jax.tree.map(appended, blank, found),
         ramp=np.array([onset, like], np.float32),
     )
+    return others, (familiar - onset).clip(0) / (like - onset)

@@ -33,4 +33,5 @@ def fit(
     marks = others.with_labels(marks, points[marked], held_out.other[marked])
     familiar = valid & ~held_out.other
     raw = np.asarray(found.own_raw)[familiar]
-    return others.refitted(others.with_held_out(marks, points[familiar & half], raw))
+    marks = others.with_held_out(marks, points[familiar & half], raw)
+    return others.refitted(marks)[0]

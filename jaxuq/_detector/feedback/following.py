@@ -206,11 +206,11 @@ def with_marks(
     The first marks lower some familiar rows too, which the threshold must allow for.
     """
     points = np.asarray(rows.points)[is_learnt, :-1]
-    marks = others.refitted(others.with_labels(before, points, lesson.other[is_learnt]))
+    marks = others.with_labels(before, points, lesson.other[is_learnt])
+    marks, familiar = others.refitted(marks)
     if before.is_active or not marks.is_active:
         return feedback, marks
-    familiar = np.float32(marks.held_out[marks.held_out.any(1)])
-    raw = feedback.recent.raw.lowered(marks.gain * marks.likeness(familiar))
+    raw = feedback.recent.raw.lowered(marks.gain * familiar)
     return feedback._replace(recent=feedback.recent._replace(raw=raw)), marks
 
 
