@@ -76,7 +76,9 @@ def read(path: Path, column: str, beside: Sequence[str]) -> pd.DataFrame:
     lines = io.StringIO(path.read_text("utf-8-sig", "replace")).readlines()
     start, separator = _header(lines, column, beside)
     records = _records(lines, start, separator)
-    cells = pd.DataFrame(records, range(start + 1, start + 1 + len(records))).fillna("")
+    width = max(map(len, records))
+    padded = [record + [""] * (width - len(record)) for record in records]
+    cells = pd.DataFrame(padded, range(start + 1, start + 1 + len(records)))
     header = cells.iloc[0]
     table = cells[(cells != header).any(axis=1)]  # Joined files repeat their header.
     table = table.set_axis([*map(folded, header)], axis=1)

@@ -120,14 +120,15 @@ def test_unlabelled_traffic_is_set_beside_the_held_out_rows(report, detector):
     before = np.mean(held_out.logits.argmax(1) == labels)
     now, ones = jaxuq.estimate_accuracy(detector, rows), rows.logits.argmax(1) == 1
     opening = [
-        f"about {now.accuracy:.0%}",
-        f"was right on {before:.0%}",
+        "at least 90% are accepted. It may not hold",
         "Inputs are less familiar",
         f"{ones.mean():.0%} are “&lt;b&gt;$_$”",
-        "at least 90% are accepted. It may not hold",
+        "jaxuq review guard test.npz",
+        f"about {now.accuracy:.0%}",
+        f"was right on {before:.0%}",
         "<h3>Scores",
         "<h3>Mix of answers",
-        'class="dataframe ids text2 text3',
+        'class="ids text2 text3',
     ]
     assert sorted(opening, key=page.index) == opening
 
