@@ -52,7 +52,7 @@ class _Vocabulary:
         for word, value in words.items():
             self._folded[folded(word)].add(value)
         self._spellings = {folded(x): x for x in (*words, *self._exact)}
-        self.faults: list[str] = []
+        self.unknown: dict[str, list[str]] = collections.defaultdict(list)
 
     def meanings(self, word: str) -> set[int]:
         return self._exact.get(word) or self._folded.get(folded(word), set())
@@ -65,10 +65,15 @@ class _Vocabulary:
                 f"of no known class, write {OTHER}."
             )
         if not meanings:
-            close = difflib.get_close_matches(folded(word), self._spellings, 1)
-            guess = f" (perhaps {self._spellings[close[0]]!r})" if close else ""
-            self.faults.append(f"{word!r} in row {row}{guess}")
+            self.unknown[word].append(str(row))
         return next(iter(meanings), IGNORED)
+
+    def fault(self, word: str) -> str:
+        """Where an `unknown` word stands, and what may have been meant."""
+        close = difflib.get_close_matches(folded(word), self._spellings, 1)
+        guess = f" (perhaps {self._spellings[close[0]]!r})" if close else ""
+        rows = self.unknown[word]
+        return f"{word!r} in row{'s' * (len(rows) > 1)} {abridged(rows)}{guess}"
 
 
 def _tags(known: _Vocabulary, cell: str, row: int, columns: int) -> np.ndarray:
@@ -134,10 +139,10 @@ def parsed(
         )
     else:
         found = np.array([known.value(cell, row) for row, cell in cells])
-    if known.faults:
+    if faults := abridged([*map(known.fault, known.unknown)], "; "):
         listed = "" if output.marks_errors else f" It knows {abridged(names)}."
         raise InputError(
-            f"The detector does not know the label {abridged(known.faults)}. "
+            f"The detector does not know the label {faults}. "
             f"{instruction(output, columns)} Or leave the cell empty.{listed}"
         )
     return found.astype(np.int32)

@@ -24,9 +24,9 @@ def test_classes_in_any_spelling():
 
 
 def test_every_unknown_label_is_named_with_its_row():
-    message = r"'card_arival' in row 2 \(perhaps 'card_arrival'\), '1' in row 4"
+    message = r"'card_arival' in row 2 \(perhaps 'card_arrival'\); '1' in rows 4, 5"
     with pytest.raises(InputError, match=message):
-        parsed(["card_arival", "7", "1"], CLASSES)
+        parsed(["card_arival", "7", "1", "1"], CLASSES)
 
 
 def test_a_class_named_other_is_never_taken_for_no_class():
