@@ -14,7 +14,6 @@ from jaxuq._detector.accuracy import AccuracyEstimate
 from jaxuq._detector.assessment import Assessment, Reason, assess, label_set
 from jaxuq._detector.calibration.chain import calibrate
 from jaxuq._detector.detector import Detector
-from jaxuq._detector.drift import Monitor, observe, watch
 from jaxuq._detector.evaluation import Verdict
 from jaxuq._detector.fitting import fit, fit_batches
 from jaxuq._detector.intervals.ends import interval
@@ -52,6 +51,8 @@ from jaxuq._methods import (
     TrustScore,
     ViM,
 )
+from jaxuq._monitor.observing import judge, observe
+from jaxuq._monitor.watching import Monitor, watch
 from jaxuq._numerics.ramp import smoothstep
 from jaxuq._review.estimation import estimate_accuracy
 from jaxuq._review.reviewing import Review, review
@@ -116,6 +117,7 @@ __all__ = [
     "guard",
     "init_ensemble",
     "interval",
+    "judge",
     "label_set",
     "list_layers",
     "load",

@@ -15,9 +15,9 @@ from jaxuq._core import checks
 PACKAGE = ROOT / "jaxuq"
 # A part of the package imports only from those before it.
 ORDER = """
-    _core _numerics _kinds metrics _data _inputs _methods _detector _review _traffic
-    _capture _baselines _active _migrations _io _contract extend __init__ _report _cli
-    __main__
+    _core _numerics _kinds metrics _data _inputs _methods _detector _review _monitor
+    _traffic _capture _baselines _active _migrations _io _contract extend __init__
+    _report _cli __main__
 """.split()  # noqa: SIM905
 STUDIES_ORDER = """
     __init__ annotations files data models reporting holdout active compare facts

@@ -139,8 +139,9 @@ def p_correct(detector: Detector, found: Evaluation, rows: Rows) -> jax.Array:
     return _believed(detector, found, rows)[0]
 
 
-def assess_rows(detector: Detector, rows: Rows) -> Assessment:
-    found, calibration = judge(detector, rows), _calibration(detector, "assess")
+def assessed(detector: Detector, found: Evaluation, rows: Rows) -> Assessment:
+    """The assessment of `rows` with this evaluation."""
+    calibration = _calibration(detector, "assess")
     valid, cell = found.valid, calibration.cell(rows.groups, found.predicted_class)
     familiarity = calibration.thresholds.novelty.p_value(found.raw("novelty"), cell)
     familiarity = jnp.where(valid, familiarity, 0)
@@ -163,6 +164,10 @@ def assess_rows(detector: Detector, rows: Rows) -> Assessment:
     right, shares = _believed(detector, found, rows)
     shares = detector.method.output.of_columns(shares) if detector._classes else None
     return dataclasses.replace(result, _p_correct=right, _probabilities=shares)
+
+
+def assess_rows(detector: Detector, rows: Rows) -> Assessment:
+    return assessed(detector, judge(detector, rows), rows)
 
 
 def assess(

@@ -19,11 +19,11 @@ from jaxuq._core.types import InputError, PyTree
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.calibration.request import Request
 from jaxuq._detector.detector import Detector, check_detector
-from jaxuq._detector.drift import Monitor
 from jaxuq._io import method_json, trees
 from jaxuq._io.files import atomic, expanded
 from jaxuq._io.room import room_for
 from jaxuq._migrations import calibration4, heads, monitors, records, version1
+from jaxuq._monitor.watching import Monitor
 from jaxuq._review.reviewing import Review
 
 FORMAT_VERSION = 5
@@ -77,7 +77,8 @@ def _described(
     """The JSON of a file. Its arrays are put into `tensors`."""
     monitor = None
     if isinstance(detector, Monitor):
-        monitor, detector = (detector._bets, detector._progress), detector.detector
+        monitor = detector._plan, detector._rows, detector._labels
+        detector = detector.detector
     check_detector(detector)
     calibration = detector._calibration
     fields = dict(vars(calibration)) if calibration else {}

@@ -91,7 +91,7 @@ def answers(rows, tags, place):
     results = (
         found.p_correct,
         jaxuq.label_set(guard, rows),
-        monitor._progress["novelty"].log_wealth,
+        monitor._rows.wealth["novelty"].logs,
     )
     return [to_host(x).astype(float) for x in results]
 

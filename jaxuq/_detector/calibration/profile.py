@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._detector import dependence
 from jaxuq._detector.calibration.cells import label_weights
 from jaxuq._detector.calibration.quantiles import Rule
 from jaxuq._detector.evaluation import Evaluation
@@ -23,19 +24,32 @@ class Profile(NamedTuple):
     accuracy: Array | None  # [1]
     predictions: Array | None = None  # [n, outputs], a regressor's, each ascending
     joint: Array | None = None  # [n], the adjusted raw scores, less their margins
+    others: Array | None = None  # [1], how many more rows were marked `OTHER`
+    spans: Mapping[str, Array] | None = (
+        None  # Each [1], by the name of a monitor's test
+    )
+
+    def span(self, name: str) -> float:
+        """How many consecutive rows count as one. It runs on the host."""
+        return float(self.spans[name][0]) if self.spans and name in self.spans else 1.0
 
 
 def fit(
     output: Output, found: Evaluation, joint: np.ndarray, rule: Rule, classes: int
 ) -> Profile:
     """From the rows that set the thresholds."""
-    scores = {x: np.sort(found.raw(x)) for x in ("novelty", "errors")}
+    values: dict[str, Array] = {x: found.raw(x) for x in ("novelty", "errors")}
+    scores = {name: np.sort(x) for name, x in values.items()}
     counts = accuracy = None
     if classes:
         counts = np.bincount(found.predicted_class, minlength=classes).astype(np.int32)
     if rule.labelled.any():
         weights = label_weights(rule.cell, rule.labelled)
         accuracy = np.array([np.average(~rule.wrong, weights=weights)], np.float32)
+        values["accuracy"] = np.c_[rule.wrong & rule.labelled, values["errors"]]
     if (numbers := output.quantities(found.verdict.prediction)) is not None:
-        numbers = np.sort(numbers, 0)
-    return Profile(scores, counts, accuracy, numbers, lowered(joint))
+        values["predictions"], numbers = numbers, np.sort(numbers, 0)
+    found_spans = dependence.spans(values, found.predicted_class if classes else None)
+    spans = {name: np.array([x], np.float32) for name, x in found_spans.items()}
+    others = np.array([len(rule.others.cell)], np.int32)
+    return Profile(scores, counts, accuracy, numbers, lowered(joint), others, spans)

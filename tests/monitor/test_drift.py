@@ -57,7 +57,7 @@ def test_an_unlucky_held_out_set_raises_no_alarm():
 
 
 def test_the_bets_are_fair_at_the_beta_bounds():
-    lose, win = np.exp(np.asarray(monitor(0)._bets["novelty"].log_gains))
+    lose, win = np.exp(np.asarray(monitor(0)._plan.of_rows["novelty"].log_gains))
     ranks = np.array([5, 15, 50, 150])[:, None]
     chance = stats.beta.isf(0.01 / 8, ranks, 501 - ranks)
     np.testing.assert_allclose(chance * win + (1 - chance) * lose, 1, 1e-5)
@@ -92,8 +92,8 @@ def test_batches_padding_and_restarts_change_nothing(tmp_path):
 
 def test_the_count_of_rows_outlasts_int32():
     watched = monitor(0)
-    late = watched._progress["novelty"]._replace(seen=np.int32([5, 2**30 - 3]))
-    watched = dataclasses.replace(watched, _progress={"novelty": late})
+    late = watched._rows._replace(seen=np.int32([5, 2**30 - 3]))
+    watched = dataclasses.replace(watched, _rows=late)
     watched = jaxuq.observe(watched, rows(drifted(1000, 0)))
     assert watched.seen == 6 * 2**30 + 997
     assert watched.alarm
@@ -131,7 +131,7 @@ def of_classes(seed, false_alarm=0.01, on=EVERY):
 
 
 def test_the_tests_share_the_false_alarm_rate():
-    bets = of_classes(0)._bets["classes"]
+    bets = of_classes(0)._plan.of_rows["classes"]
     counts = np.bincount(answers(500, 0).logits.argmax(1))
     chance = [
         stats.binomtest(k, 500, alternative="less").proportion_ci(1 - 0.01 / 36).high
@@ -139,7 +139,8 @@ def test_the_tests_share_the_false_alarm_rate():
     ]
     lose, win = np.exp(np.asarray(bets.log_gains)).transpose(0, 2, 1)
     np.testing.assert_allclose(chance * (win - lose) + lose, 1, 1e-5)
-    assert np.exp(bets.log_goal) == pytest.approx(18 * 6 / 0.01)
+    assert np.exp(bets.terms.log_goal) == pytest.approx(6 / 0.01)
+    assert 3 * np.exp(bets.terms.log_shares).sum() == pytest.approx(1)
     alarms = [
         jaxuq.observe(of_classes(seed, 0.2), answers(8192, [seed, 1])).alarm
         for seed in range(20)

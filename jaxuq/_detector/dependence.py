@@ -1,0 +1,74 @@
+"""How far rows resemble their neighbours, as sliding windows of a time series do.
+
+A *span* is how many consecutive rows count as one independent row: 1 if they show no
+dependence, and otherwise a multiple of the integrated autocorrelation time.
+
+Held-out rows are often sorted, by class, target or source, while the traffic is not.
+Sorting shows as one run of each class, or as a trend, and is no dependence.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import signal, special, stats
+
+from jaxuq._core.types import Array
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 50, 2**15, 8
+_STANDARD_ERRORS = 4.5  # Of an autocorrelation that counts
+_PIECES = 6  # Of a trend
+_SORTED = 0.6  # Cohen's κ between the classes as they came, and as sorting would give
+# For the error of the estimate, and since tuning and `adapt` thin the held-out rows.
+_SAFETY = 2.5
+
+
+def _normal_scores(x: Array) -> np.ndarray:
+    """`[n, columns]` of unit variance, or of zeros where a column is constant."""
+    x = np.asarray(x).reshape(len(x), -1)
+    x = x[:, :: -(-x.shape[1] // _MOST_COLUMNS)]
+    scores = special.ndtri(stats.rankdata(x, axis=0) / (len(x) + 1))
+    return np.asarray((scores - scores.mean(0)) / scores.std(0).clip(1e-6))
+
+
+def _time(series: np.ndarray) -> float:
+    """The columns' longest integrated autocorrelation time, from significant lags."""
+    rows = len(series)
+    power = np.abs(np.fft.rfft(series, 2 * rows, 0)) ** 2
+    correlations = np.fft.irfft(power, axis=0)[1 : rows // 4] / rows
+    correlations *= np.abs(correlations) > _STANDARD_ERRORS / rows**0.5
+    return float(1 + 2 * correlations.cumsum(0).max(initial=0))
+
+
+def _as_sorted(classes: np.ndarray) -> np.ndarray | None:
+    """The classes had each come in one run, if that is nearly how they came."""
+    sizes = np.bincount(classes)
+    members = np.split(np.argsort(classes, kind="stable"), sizes.cumsum()[:-1])
+    order = np.argsort([x[len(x) // 2] if len(x) else 0 for x in members])
+    runs, chance = np.repeat(order, sizes[order]), np.sum((sizes / len(classes)) ** 2)
+    agreement = np.mean(runs == classes) - chance
+    return runs if agreement > _SORTED * (1 - chance) else None
+
+
+def _within(series: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Less each stratum's mean."""
+    sums = np.zeros((strata.max() + 1, series.shape[1]))
+    np.add.at(sums, strata, series)
+    return np.asarray(series - sums[strata] / np.bincount(strata)[strata, None])
+
+
+def spans(values: Mapping[str, Array], classes: Array | None) -> dict[str, float]:
+    """The span of each of the `values`, `[n, ...]`, and of any `"classes"`."""
+    series = {name: _normal_scores(x[:_MOST_ROWS]) for name, x in values.items()}
+    rows, runs = len(next(iter(series.values()))), None
+    if classes is not None:
+        classes = np.asarray(classes[:_MOST_ROWS])
+        codes = np.random.default_rng(0).normal(size=(classes.max() + 1, 4))
+        series["classes"], runs = _normal_scores(codes[classes]), _as_sorted(classes)
+    if classes is not None and runs is not None:
+        series = {k: _within(_within(x, classes), runs) for k, x in series.items()}
+    pieces = np.linspace(0, rows, _PIECES + 1, dtype=int)[1:-1]
+    if rows < _FEWEST_ROWS or all(
+        _time(signal.detrend(x, 0, bp=pieces)) == 1 for x in series.values()
+    ):
+        return dict.fromkeys(series, 1.0)
+    return {name: 1 + _SAFETY * (_time(x) - 1) for name, x in series.items()}
