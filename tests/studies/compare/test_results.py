@@ -12,10 +12,7 @@ README, PAGE = (
     (ROOT / name).read_text(encoding="utf-8")
     for name in ("README.md", "docs/comparison.md")
 )
-BENCHMARK, SETS = (
-    pd.read_csv(ROOT / "docs" / "results" / f"{name}.csv")
-    for name in ("benchmark", "label_sets")
-)
+BENCHMARK = pd.read_csv(ROOT / "docs" / "results" / "benchmark.csv")
 AUROCS = BENCHMARK[BENCHMARK["question"] == "auroc"]
 
 
@@ -35,9 +32,12 @@ def test_each_problems_line_is_that_of_the_committed_rows(problem):
     assert f"| {' | '.join(cells)} |" in line
 
 
-def test_the_readmes_saving_is_that_of_the_committed_rows():
-    assert f"{leads.savings(SETS, 'matched_size').mean():.0%} smaller" in README
-    assert f"{-leads.savings(SETS, 'size').mean():.0%} larger when" in README
+def test_label_sets_are_set_against_the_smallest_of_the_peers():
+    sizes = {"size": [1.5, 2, 3], "matched_size": [3, 4, 2], "coverage": 0.99}
+    rows = pd.DataFrame({"problem": "a", "method": ["default", "x", "y"], **sizes})
+    matched, asked = leads.label_sets(rows).split("\n\n")
+    assert "Saving, -50% on average" in matched
+    assert "Saving, 25% on average" in asked
 
 
 def test_every_peer_and_question_is_in_every_split():
@@ -49,15 +49,11 @@ def test_every_peer_and_question_is_in_every_split():
         assert set(rows["question"]) == {"auroc", "junk", "few_rows", "rare", "brier"}
 
 
-@pytest.mark.parametrize(
-    ("rows", "text"),
-    [(BENCHMARK, leads.text), (SETS, leads.label_sets)],
-    ids=["benchmark", "label_sets"],
-)
-def test_the_committed_rows_give_their_tables(rows, text):
+def test_the_committed_rows_give_their_tables():
     keys = ["problem", "split", "question", "method", "case"]
-    assert not rows.filter(keys).duplicated().any()
-    assert all(problem in text(rows) for problem in rows["problem"].unique())
+    assert not BENCHMARK.filter(keys).duplicated().any()
+    text = leads.text(BENCHMARK)
+    assert all(problem in text for problem in BENCHMARK["problem"].unique())
 
 
 def test_the_main_table_is_that_of_the_committed_rows():
