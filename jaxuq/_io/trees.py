@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._core.naming import SAVED, extensions_with, names_of
@@ -92,8 +91,8 @@ def unflatten(
     match structure:
         case None:
             return None
-        case "array":
-            return jnp.asarray(tensors[path])
+        case "array":  # jnp.asarray would compile a program for each new shape.
+            return jax.device_put(tensors[path])
         case {"fields": fields, "type": name}:
             name, values = upgrade(name, children(fields.items()), module)
             return _named_tuple(name, tuple(values), module)(*values.values())
