@@ -53,6 +53,11 @@ def _for_cluster(history: History, course: Course) -> Iterator[Action]:
         yield Action(
             f"Read the examples of {name} below. Labels will show if it harms."
         )
+    if course.effect == "harmless" and course.accepted < 0.5:
+        yield Action(
+            f"This guard accepts only {course.accepted:.0%} of {name}, which is "
+            "harmless. Fit it again, with such rows among those to train and hold out."
+        )
     if course.effect != "harmful":
         return
     if course.accepted > _FEW_ACCEPTED:

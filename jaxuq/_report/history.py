@@ -156,7 +156,7 @@ class Course(NamedTuple):
     Attributes:
       found: As it first was.
       shares: Of each week's rows.
-      span: The first and the last week with half of the share that it was found at.
+      span: The first and the last week with a third of the share it was found at.
       accepted: The share of its rows in that last week that this detector accepts.
       error: Of the answers for its labelled rows.
       other: The share of those that are of no known class.
@@ -234,7 +234,7 @@ class History(NamedTuple):
         found, rows = self.clusters[place], pd.concat([x.labelled for x in self.weeks])
         rows = rows[rows["cluster"] == place]
         shares = np.array([x.members[place] / x.rows for x in self.weeks])
-        present = np.flatnonzero(shares >= shares[found.file] / 2).tolist()
+        present = np.flatnonzero(shares >= shares[found.file] / 3).tolist()
         last, error = self.weeks[present[-1]], labels.errors(rows)
         return Course(
             found,
