@@ -48,7 +48,7 @@ def _for_labels(history: History, status: Status) -> Iterator[Action]:
 
 
 def _for_cluster(history: History, course: Course) -> Iterator[Action]:
-    name, last = f"cluster {course.found.name}", history.weeks[-1]
+    name, weeks = f"cluster {course.found.name}", history.weeks
     if course.effect is None:
         yield Action(
             f"Read the examples of {name} below. Labels will show if it harms."
@@ -60,8 +60,10 @@ def _for_cluster(history: History, course: Course) -> Iterator[Action]:
         )
     if course.effect != "harmful":
         return
-    if course.accepted > _FEW_ACCEPTED:
-        files = [last.path, last.sheet] if last.sheet else [last.path, "--marked"]
+    if course.accepted > _FEW_ACCEPTED and not any(x.is_pending for x in weeks):
+        latest = [week for week in weeks if len(week.labelled)][-1]
+        can_mark = history.detector.method.output.ignores
+        files = [latest.path, *[latest.sheet or "--marked"] * can_mark]
         yield Action(
             f"Stop {name}, of which this guard still accepts {course.accepted:.0%}.",
             _command(history, "adapt", *files, f"--held_out={history.held_out}"),
@@ -93,4 +95,4 @@ def _actions(history: History, status: Status) -> Iterator[Action]:
 
 def of(history: History, status: Status) -> list[Action]:
     """The most pressing first, given the `status` of the promise."""
-    return [*_actions(history, status)] or [Action("Nothing new. Carry on as before.")]
+    return [*_actions(history, status)] or [Action("Nothing more. Carry on as before.")]
