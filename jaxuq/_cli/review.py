@@ -52,10 +52,10 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
         with saved.errors_in(rows.path):
             key = jax.random.key(values.seed)
             picked = review(detector, rows.activations, key, **asked)
-        answers = {}
+        answers, ends = {}, table.ends(detector, rows)
         if values.answers:
             answers = table.predictions(detector, rows, table.evaluated(detector, rows))
-    sheets.write(out, detector, picked, rows, answers)
+    sheets.write(out, detector, picked, rows, answers, ends)
     print(
         f"Wrote {out}, with {len(picked.rows):,} of {len(rows.activations):,} rows to "
         f"label. Keep {sheets.review_path(out).name} beside it.\n"

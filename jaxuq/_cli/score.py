@@ -22,7 +22,7 @@ ARGUMENTS = "DETECTOR ROWS"
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("out", "scores.csv", "The file to write.", values)
     text = "The share of labels that label sets or intervals cover."
-    flags.DEFINE_float("coverage", 0.9, text, flag_values=values)
+    flags.DEFINE_float("coverage", table.COVERAGE, text, flag_values=values)
     text = "Which end of a regressor's interval to bound."
     flags.DEFINE_enum("side", "both", get_args(Side), text, values)
     options.define_class_names(values)

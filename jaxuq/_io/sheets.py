@@ -37,12 +37,14 @@ class Sheet(NamedTuple):
       review: That it was written for.
       traffic: The `fingerprint` of the rows that were reviewed.
       labels: For `review.rows`, as `update` takes them.
+      ends: A regressor's intervals for those rows, as they were, `[2, n, outputs]`.
     """
 
     path: Path
     review: Review
     traffic: str
     labels: np.ndarray
+    ends: np.ndarray | None
 
     @property
     def given(self) -> np.ndarray:
@@ -90,9 +92,14 @@ def _keys(review: Review) -> list[str]:
 
 
 def write(
-    path: Path, detector: Detector, review: Review, rows: Saved, answers: Table
+    path: Path,
+    detector: Detector,
+    review: Review,
+    rows: Saved,
+    answers: Table,
+    ends: np.ndarray | None,
 ) -> None:
-    """Writes the review and its sheet, with any columns of `answers` for all `rows`.
+    """Writes the review and its sheet. Any `answers` and `ends` are for all `rows`.
 
     The lines are shuffled, so that those filled in from the top are a random sample.
     """
@@ -106,7 +113,12 @@ def write(
     for name in typed_labels.headings(detector.method.output, rows.columns):
         table[name] = ""
     names = [] if detector.method.output.marks_errors else rows.names.astype(str)
-    about = {"ids": [*ids], "names": [*names], "traffic": fingerprint(rows)}
+    about = {
+        "ids": [*ids],
+        "names": [*names],
+        "traffic": fingerprint(rows),
+        "ends": None if ends is None else ends[:, picked].tolist(),
+    }
     save(review, review_path(path), metadata={"sheet": json.dumps(about)})
     shuffled = table.sample(frac=1, random_state=0)
     spreadsheet.write(shuffled, path, "utf-8-sig")  # By its mark, Excel knows UTF-8.
@@ -197,4 +209,5 @@ def read(path: Path, detector: Detector, kept_in: Path | None = None) -> Sheet:
         cells.attrs = table.attrs
         labels = typed_labels.parsed(cells, output, columns, about["names"])
         labels = _gathered(labels, places, len(review.rows))
-    return Sheet(path, review, about["traffic"], labels)
+    ends = about["ends"] and np.reshape(about["ends"], (2, *labels.shape))
+    return Sheet(path, review, about["traffic"], labels, ends)

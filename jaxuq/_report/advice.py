@@ -29,12 +29,13 @@ def _for_labels(history: History, status: Status) -> Iterator[Action]:
         text = "Teach the guard the labels that it has not had, and serve the new one."
         yield Action(text, _command(history, "update", *pending))
     is_amiss = status in ("broken", "doubtful")
-    if not (is_amiss or status == "unknown" or (last.outlook and last.outlook.changes)):
+    has_changed = history.has_fallen(last) or (last.outlook and last.outlook.changes)
+    if not (is_amiss or status == "unknown" or has_changed):
         return
-    if calibration.feedback is None:
+    if calibration.feedback is None or calibration.request.has_own_spread:
         yield Action("Calibrate on recent rows, with their labels if you can get them.")
     elif last.sheet is None:
-        text = f"Have a sample of {history.names[-1]} labelled, to learn from."
+        text = f"Label a sheet of {history.names[-1]}, for the guard to learn from."
         yield Action(
             text, _command(history, "review", last.path, f"--budget={_BUDGET}")
         )
@@ -88,6 +89,9 @@ def _actions(history: History, status: Status) -> Iterator[Action]:
     for course in history.courses:
         if course.span[1] == len(history.weeks) - 1:
             yield from _for_cluster(history, course)
+    is_explained = any(x.effect == "harmful" for x in history.courses)
+    if history.has_fallen(last) and not is_explained:
+        yield Action("If the model stays this often wrong, train it on recent rows.")
     can_search = history.held_out is None and history.detector.method.scores_novelty
     if can_search and last.outlook and "novelty" in last.outlook.changes:
         yield Action("To see what is new, run this report with --held_out.")

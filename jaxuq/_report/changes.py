@@ -40,10 +40,13 @@ def _twin(detector: Detector) -> str | None:
     return None
 
 
-def _in_week(detector: Detector, week: Week) -> Iterator[tuple[str, str]]:
+def _in_week(history: History, week: Week) -> Iterator[tuple[str, str]]:
     """The title and the detail of each way in which it differs from held-out rows."""
     if week.model_changed:
         yield "The model is another one", "the detector was not fitted on it"
+    if history.has_fallen(week) and (right := week.accuracy):
+        shares = f"{1 - right.estimate:.0%} of all, against {history.usual_error:.0%}"
+        yield "Labels show more wrong answers", shares
     if (other := week.other) and other.estimate:
         yield (
             "Some rows are of no known class",
@@ -58,13 +61,13 @@ def _in_week(detector: Detector, week: Week) -> Iterator[tuple[str, str]]:
             what = f"are “{week.outlook.mix.index[event]}”, against"
         else:
             title, what = _SCORES[test][int(share < usual)], _SCORES[test][2]
-        if test != _twin(detector):
+        if test != _twin(history.detector):
             yield title, f"{share:.0%} {what} {usual:.0%} of the held-out rows"
 
 
 def _runs(history: History) -> Iterator[Event]:
     """An event for each run of weeks with one change, in its last week's figures."""
-    found = [dict(_in_week(history.detector, week)) for week in history.weeks]
+    found = [dict(_in_week(history, week)) for week in history.weeks]
     for title in dict.fromkeys(itertools.chain(*found)):
         has = [title in x for x in found]
         for is_on, run in itertools.groupby(range(len(found)), has.__getitem__):

@@ -71,8 +71,8 @@ def split(detector: Detector, saved: Saved, novel: Saved | None) -> Groups:
     files = filter(None, [saved, novel])
     if changed := [x.path for x in files if model_changed(detector, x.activations)]:
         rows = table.uncalibrated(rows)
-    known, labelled = labels.in_file(detector, saved, verdict), None
-    if len(known):
+    labelled, has_answers = None, not table.has_intervals(detector)
+    if has_answers and len(known := labels.in_file(detector, saved, verdict)):
         rows = rows.join(known.filter(["label"]).astype(object))
         labelled = rows.join(known["right"], how="inner")
     good, bad = {UNLABELLED: rows}, {}

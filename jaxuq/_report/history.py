@@ -18,6 +18,8 @@ from jaxuq._report.labels import Rate
 
 _TOLERANCE = 0.1  # A harmless cluster's error rate is at most this far above the usual.
 _WIDEST_DOUBT = 0.25  # And its range ends at most this far above that.
+_DEVIATIONS = 2  # Of the held-out rows' error rate, that are put down to chance
+_FEWEST_USUAL = 10
 
 
 class Outlook(NamedTuple):
@@ -182,6 +184,17 @@ def _effect(
     return "harmless" if error.high < usual + _TOLERANCE + _WIDEST_DOUBT else None
 
 
+def _by_usual_sizes(rows: pd.DataFrame) -> pd.DataFrame:
+    """A regressor's, each right if its error is usual for the rows outside clusters.
+
+    Its own interval may hold any target, since it widens for a novel row.
+    """
+    usual = rows[rows["cluster"] < 0].groupby("output")["size"]
+    limits = usual.quantile(table.COVERAGE)[usual.size() >= _FEWEST_USUAL]
+    rows = rows[rows["output"].isin(limits.index)]
+    return rows.assign(right=rows["size"] <= limits[rows["output"]].to_numpy())
+
+
 class History(NamedTuple):
     """All that a report says of its files, and where those are.
 
@@ -214,6 +227,13 @@ class History(NamedTuple):
         return calibration.request.goal if calibration else {}
 
     @property
+    def error_goal(self) -> float | None:
+        """`max_error`, or the share of targets that intervals may miss."""
+        if table.has_intervals(self.detector):
+            return round(1 - table.COVERAGE, 9)
+        return self.goal.get("max_error")
+
+    @property
     def error(self) -> Rate | None:
         """Among the accepted answers of all the weeks that have labels."""
         return labels.errors(pd.concat([x.audited for x in self.weeks]), whole=True)
@@ -221,6 +241,8 @@ class History(NamedTuple):
     @property
     def usual_error(self) -> float | None:
         """Of all answers: on the held-out rows, or else outside the clusters."""
+        if table.has_intervals(self.detector):
+            return self.error_goal
         profile = self.detector._calibration and self.detector._calibration.profile
         if profile and profile.accuracy is not None:
             return 1 - float(profile.accuracy[0])
@@ -228,10 +250,19 @@ class History(NamedTuple):
         found = labels.errors(rows[rows["cluster"] < 0])
         return None if found is None else found.estimate
 
+    def has_fallen(self, week: Week) -> bool:
+        """Whether its labels show more wrong answers than held-out rows can explain."""
+        calibration, usual = self.detector._calibration, self.usual_error
+        if not (calibration and (now := week.accuracy)) or usual is None:
+            return False
+        doubt = _DEVIATIONS * np.sqrt(usual * (1 - usual) / calibration.rows)
+        return bool(1 - now.high > usual + doubt)
+
     def course(self, place: int) -> Course:
         """Of one of the `clusters`."""
         assert self.clusters
         found, rows = self.clusters[place], pd.concat([x.labelled for x in self.weeks])
+        rows = _by_usual_sizes(rows) if "size" in rows else rows
         rows = rows[rows["cluster"] == place]
         shares = np.array([x.members[place] / x.rows for x in self.weeks])
         present = np.flatnonzero(shares >= shares[found.file] / 3).tolist()

@@ -6,6 +6,10 @@ Each source gives a table, indexed by the row in the file, with these columns:
 - `label` and `prediction`, as text to show, where the kind of output has them;
 - `weight`: how many rows of the file it stands for;
 - `surplus`: its `p_correct`, less the mean of all rows with its verdict, or else 0.
+
+A regressor's row is `right` if its interval holds its target. Of several targets, each
+row has one in turn, so that rows stay independent: that of its `output`, whose absolute
+error is `size`.
 """
 
 from typing import NamedTuple
@@ -68,6 +72,22 @@ def _compared(
     return found[(labels != IGNORED).any(of_row)]
 
 
+def _covered(
+    predictions: np.ndarray, ends: np.ndarray, targets: np.ndarray
+) -> pd.DataFrame:
+    """Likewise for a regressor, whose `targets` have NaN in a gap."""
+    known = ~np.isnan(targets)
+    rows = np.flatnonzero(known.any(1))
+    turns = rows % known[rows].sum(1)
+    outputs = (known[rows].cumsum(1) > turns[:, None]).argmax(1)
+    low, high, said, true = (x[rows, outputs] for x in (*ends, predictions, targets))
+    columns = {"right": (low <= true) & (true <= high), "other": False}
+    shown = {"label": true, "prediction": said}
+    return pd.DataFrame(columns | shown, rows).assign(
+        output=outputs, size=abs(true - said)
+    )
+
+
 def _weighted(
     rows: pd.DataFrame, chances: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:
@@ -79,10 +99,16 @@ def _weighted(
 def in_file(detector: Detector, saved: Saved, verdict: Verdict) -> pd.DataFrame:
     """Its labels are taken to be random among the accepted rows, and among the rest."""
     output, accepted = detector.method.output, np.asarray(verdict.accepted)
-    if saved.labels is None or not output.outcomes(detector._signature.classes):
-        return NONE
     answers = np.asarray(output.answers(verdict.prediction))
-    rows = _compared(detector, saved, answers, saved.known_labels(output))
+    if saved.labels is None:
+        return NONE
+    if output.outcomes(detector._signature.classes):
+        rows = _compared(detector, saved, answers, saved.known_labels(output))
+    elif (ends := table.ends(detector, saved)) is not None:
+        targets = np.float32(saved.known_labels(output)).reshape(answers.shape)
+        rows = _covered(answers, ends, targets)
+    else:
+        return NONE
     rows = rows.assign(accepted=accepted[rows.index], surplus=0.0)
     counts = np.bincount(accepted, None, 2)
     return rows.assign(weight=_weighted(rows, np.ones(len(rows)), counts))
@@ -91,14 +117,17 @@ def in_file(detector: Detector, saved: Saved, verdict: Verdict) -> pd.DataFrame:
 def on_sheet(detector: Detector, saved: Saved, sheet: Sheet) -> pd.DataFrame:
     """With the verdicts and the answers of the detector that picked the rows."""
     review = sheet.review._contents
-    if not detector.method.output.outcomes(detector._signature.classes):
-        return NONE
-    answers = review.judged.details.answers.reshape(sheet.labels.shape)
-    rows = _compared(detector, saved, answers, sheet.labels)
-    accepted, given = review.judged.accepted[rows.index], rows.index
-    means = review.expected / review.counts.clip(1)
-    surplus = review.judged.details.p_correct[given] - means[accepted.astype(int)]
-    rows = rows.assign(accepted=accepted, surplus=np.float64(surplus))
+    details, accepted = review.judged.details, np.asarray(review.judged.accepted)
+    answers = details.answers.reshape(sheet.labels.shape)
+    if sheet.ends is None:
+        rows = _compared(detector, saved, answers, sheet.labels)
+        means = review.expected / review.counts.clip(1)
+        surplus = np.float64(details.p_correct) - means[accepted.astype(int)]
+    else:
+        rows = _covered(answers, sheet.ends, sheet.labels)
+        surplus = np.zeros(len(accepted))
+    given = rows.index.to_numpy(int)
+    rows = rows.assign(accepted=accepted[given], surplus=surplus[given])
     rows = rows.assign(weight=_weighted(rows, review.chances[given], review.counts))
     return rows.set_axis(review.rows[given])
 
@@ -110,4 +139,5 @@ def is_pending(detector: Detector, sheet: Sheet) -> bool:
     if feedback is None or not np.array_equal(review.stamp, feedback.stamp):
         return False
     counted = ledger.Ledger(*map(np.asarray, feedback.ledger))
-    return bool(ledger.entered(counted, review.id[0], sheet.given)[1].any())
+    given = sheet.given if sheet.ends is None else ~np.isnan(sheet.labels)
+    return bool(ledger.entered(counted, review.id[0], given)[1].any())

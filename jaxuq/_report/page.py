@@ -18,7 +18,7 @@ from jaxuq._data import selection
 from jaxuq._detector.identity import MODEL_CHANGED
 from jaxuq._detector.scoring import LOWEST
 from jaxuq._io.saved import Saved
-from jaxuq._report import charts, examples, promise, trends
+from jaxuq._report import charts, examples, promise, table, trends
 from jaxuq._report.groups import WRONG, Groups, by_group, worst, worst_classes
 from jaxuq._report.history import History
 
@@ -45,11 +45,11 @@ def _cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _marks(table: pd.DataFrame) -> Iterator[str]:
+def _marks(frame: pd.DataFrame) -> Iterator[str]:
     """The style sheet aligns the columns that are marked as text on the left."""
-    if "Id" in table and not is_numeric_dtype(table["Id"]):
+    if "Id" in frame and not is_numeric_dtype(frame["Id"]):
         yield "ids"
-    for place, (_, x) in enumerate(table.items(), 1):
+    for place, (_, x) in enumerate(frame.items(), 1):
         is_figure = x.dropna().astype(str).str.fullmatch(r"[\d.,]+%?").all()
         if not (is_numeric_dtype(x) or is_figure):
             yield f"text{place}"
@@ -145,6 +145,7 @@ def render(
             history=history,
             last=history.weeks[-1],
             calibration=detector._calibration,
+            has_intervals=table.has_intervals(detector),
             amends=detector._amends,
             guarantee=promise.guarantee(history),
             scope=promise.scope(detector) if detector._calibration else "",

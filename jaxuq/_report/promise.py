@@ -7,7 +7,7 @@ from scipy import stats
 
 from jaxuq._core.checks import abridged
 from jaxuq._detector.detector import Detector
-from jaxuq._report import labels
+from jaxuq._report import labels, table
 from jaxuq._report.history import History, Week
 from jaxuq._report.labels import Rate
 
@@ -50,6 +50,11 @@ def guarantee(history: History) -> str:
         )
     promised = (keep if "keep" in goal else max_error).format(**goal)
     text = f"{covers}: {promised}{scope(history.detector)}."
+    if table.has_intervals(history.detector):
+        text += (
+            f" Intervals are to hold {table.COVERAGE:.0%} of the targets, and an "
+            "answer counts as wrong if its interval misses."
+        )
     if calibration.thresholds.shared.any():
         text += " Those with too few held-out rows are covered together, not singly."
     if last.outlook and last.outlook.changes and not history.is_updated:
@@ -68,17 +73,21 @@ def _against(error: Rate | None, max_error: float) -> Status:
 
 
 def status(history: History, week: Week) -> Status:
-    """Of one week. A share that is below `keep` by chance alone counts as kept."""
+    """Of one week. What misses `keep` or a coverage by chance alone counts as kept."""
     calibration, goal = history.detector._calibration, history.goal
     if calibration is None or (week.model_changed and not week.sheet):
         return "unknown"
     if "max_error" in goal:
         return _against(week.error, goal["max_error"]) if week.accepted else "kept"
+    if table.has_intervals(history.detector) and history.has_fallen(week):
+        return "broken"
     if not (rows := week.rows - week.unknown_groups.sum()):
         return "unknown"
     kept = goal["keep"] * calibration.rows
     chance = stats.betabinom.cdf(week.accepted, rows, kept, calibration.rows + 1 - kept)
-    return "broken" if chance < _LEVEL else "kept"
+    if chance < _LEVEL:
+        return "broken"
+    return "unknown" if history.error_goal and not week.error else "kept"
 
 
 def _groups_above(week: Week, max_error: float) -> list[str]:
@@ -100,7 +109,7 @@ def _grounds(history: History) -> Iterator[str]:
     yield f"{text}."
     if last.is_biased:
         yield "Its labels follow the score, so they cannot measure the error rate."
-    elif last.accepted and not error and "max_error" in history.goal:
+    elif last.accepted and not error and history.error_goal:
         yield "No accepted row has a label, so the error rate is not measured."
     measured = sum(week.error is not None for week in weeks)
     if measured > bool(error):

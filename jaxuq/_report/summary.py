@@ -65,6 +65,7 @@ def of(history: History, groups: Groups) -> dict[str, Any]:
         ],
         "actions": [action._asdict() for action in advice.of(history, kept.status)],
         "error": _rate(history.error),
+        "error_goal": history.error_goal,
         "usual_error": history.usual_error,
         "weeks": [_week(history, *x) for x in zip(names, history.weeks, strict=True)],
         "clusters": None if history.clusters is None else clusters,

@@ -20,6 +20,7 @@ from jaxuq._io.saved import Saved, errors_in
 from jaxuq._kinds.output import Table
 
 PART = "part:"
+COVERAGE = 0.9  # Of the intervals that a report measures
 _CALIBRATED = ["p_value", "p_correct", "familiarity", "reason"]
 
 
@@ -120,6 +121,20 @@ def own_spread(detector: Detector, saved: Saved) -> dict[str, Any]:
     with errors_in(saved.path):
         check_values(scale, quantiles, saved.activations.logits, None, 0)
     return found
+
+
+def has_intervals(detector: Detector) -> bool:
+    """Whether it is a regressor's, and was calibrated with targets."""
+    calibration, refused = detector._calibration, detector.method.output.refused
+    return bool(calibration and calibration.labelled and "interval" not in refused)
+
+
+def ends(detector: Detector, saved: Saved) -> np.ndarray | None:
+    """Of each row's intervals, `[2, n, outputs]`, if it `has_intervals`."""
+    if not has_intervals(detector):
+        return None
+    asked = {"groups": groups_of(detector, saved), **own_spread(detector, saved)}
+    return np.array(interval(detector, saved.activations, COVERAGE, **asked))
 
 
 def conformal_columns(

@@ -48,7 +48,7 @@ def _errors(summary: Mapping[str, Any]) -> Figure:
     estimates, lows, highs = ([rate[end] for rate in rates] for end in ends)
     axes.vlines(range(len(rates)), lows, highs, _RED, linewidth=5, alpha=0.3)
     axes.plot(estimates, "o", color=_RED, label="with its 90% range", clip_on=False)
-    return _finished(axes, summary["goal"].get("max_error"))
+    return _finished(axes, summary["error_goal"])
 
 
 def _clusters(summary: Mapping[str, Any]) -> Figure:

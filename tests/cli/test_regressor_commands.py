@@ -1,5 +1,8 @@
 """The commands, on a regressor with outputs `[n, 3, 2]` and a spread of its own."""
 
+import json
+from pathlib import Path
+
 import chex
 import numpy as np
 import pandas as pd
@@ -58,6 +61,35 @@ def test_every_command_takes_several_axes_a_scale_and_quantiles(
         np.testing.assert_allclose(found, end.reshape(200, 6), atol=1e-4)
     message = refusal("score", guard, bare, f"--out={scores}")
     assert "no array named 'quantiles'" in message
+
+
+@pytest.mark.slow
+def test_a_sheet_takes_targets_and_the_report_counts_missed_intervals(
+    command, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (held_out, targets), (rows, truth) = curve(300, 1), curve(300, 2)
+    fitted = jaxuq.fit(*curve(500, 0), jaxuq.LatentRegression())
+    guard, truth = jaxuq.calibrate(fitted, held_out, labels=targets), truth + 0.2
+    jaxuq.save(guard, "guard")
+    np.savez("week", logits=rows.logits, **rows.layers)
+    command("review", "guard", "week.npz", "--audit=1")
+    sheet, truth[::2, 1], truth[1::2, 0] = pd.read_csv("week.csv"), np.nan, np.nan
+    sheet[["label:0", "label:1"]] = truth[sheet["id"]]
+    sheet.to_csv("week.csv", sep=";", decimal=",", index=False)
+    command("update", "guard", "week.csv", "--out=next")
+    expected = jaxuq.update(guard, jaxuq.load("week.review.safetensors"), truth)
+    chex.assert_trees_all_equal(jaxuq.load("next"), expected)
+
+    np.savez("known", logits=rows.logits, labels=truth, **rows.layers)
+    low, high = jaxuq.interval(guard, rows)
+    missed = ((truth < low) | (truth > high)).any(1)[jaxuq.accept(guard, rows)]
+    for files in ("next", "week.npz", "week.csv"), ("guard", "known.npz"):
+        command("report", *files, "--json")
+        found = json.loads(Path("report.json").read_text("utf-8"))
+        assert found["error"]["estimate"] == pytest.approx(float(missed.mean()))
+        assert found["promise"]["status"] == "broken"
+        assert "jaxuq update" not in str(found["actions"])
 
 
 def test_a_classifiers_array_named_scale_is_a_layer(tmp_path):

@@ -1,5 +1,6 @@
 """`jaxuq report`: its figures, against counts made here."""
 
+import json
 import re
 
 import numpy as np
@@ -153,6 +154,26 @@ def test_the_detectors_metadata_is_shown_as_text(command, tmp_path, detector):
     np.savez(rows, logits=TEST.logits, **TEST.layers)
     command("report", guard, rows, f"--out={out}")
     assert "<dt>&lt;i&gt;</dt><dd>&lt;script&gt;$name</dd>" in out.read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_history_dates_a_fall_that_only_labels_show(command, tmp_path, detector):
+    flipped = np.where(np.arange(600) % 3, LABELS, (LABELS + 1) % 3)
+    weeks = {"a": (TEST, LABELS), "b": (TEST, flipped), "c": (NOVEL, LABELS * 0 - 100)}
+    for name, (rows, labels) in weeks.items():
+        np.savez(tmp_path / name, logits=rows.logits, labels=labels, **rows.layers)
+    jaxuq.save(detector, tmp_path / "guard")
+    files = [tmp_path / x for x in ("guard", "a.npz", "b.npz", "c.npz")]
+    command("report", *files, f"--out={tmp_path}/page", f"--json={tmp_path}/figures")
+    found = json.loads((tmp_path / "figures").read_text("utf-8"))
+    assert [x["status"] for x in found["weeks"]] == ["kept", "kept", "broken"]
+    spans = {x["title"]: x["first"] + x["last"] for x in found["changes"]}
+    assert spans["Labels show more wrong answers"] == "bb"
+    assert spans["Inputs are less familiar"] == "cc"
+    assert found["weeks"][2]["error"] is None
+    wrong = TEST.logits.argmax(1) != np.stack([LABELS, flipped])
+    expected = wrong[:, jaxuq.accept(detector, TEST)].mean()
+    assert found["error"]["estimate"] == pytest.approx(expected)
 
 
 def opening(page):
