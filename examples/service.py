@@ -25,7 +25,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import fastapi
 import jax
@@ -89,7 +89,7 @@ class Service:
         self.folder, self.checkpoint = folder, folder / "monitor.safetensors"
         self.lock, self.requests = threading.Lock(), 0
         self.weights = jax.device_put(jaxuq.load_arrays(folder / "weights.npz"))
-        self.monitor: Any = jaxuq.load(self.checkpoint)
+        self.monitor = cast(jaxuq.Monitor, jaxuq.load(self.checkpoint))
         self.entry = int(jaxuq.load_metadata(self.checkpoint)["entry"])
         self.journal = sqlite3.connect(folder / "labels.db", check_same_thread=False)
         self.journal.executescript("""
@@ -115,7 +115,7 @@ class Service:
             )
         )
         self.warm_up(np.load(folder / "familiar.npy"))
-        self.registry.register(self)  # type: ignore[arg-type]
+        self.registry.register(self)
         jax.monitoring.register_event_duration_secs_listener(self.count_compilation)
 
     def warm_up(self, inputs: np.ndarray) -> None:
@@ -141,10 +141,10 @@ class Service:
     def review_path(self, request: uuid.UUID | str) -> Path:
         return self.folder / "reviews" / f"{request}.safetensors"
 
-    def review(self, request: uuid.UUID | str) -> Any:
+    def review(self, request: uuid.UUID | str) -> jaxuq.Review:
         if not self.review_path(request).exists():
             raise fastapi.HTTPException(404, f"Request {request} has no row to label.")
-        return jaxuq.load(self.review_path(request))
+        return cast(jaxuq.Review, jaxuq.load(self.review_path(request)))
 
     def swap_in(self, monitor: jaxuq.Monitor) -> None:
         """Its arrays have the shapes of the last one's, so nothing compiles."""

@@ -21,8 +21,8 @@ ARGUMENTS = "DETECTOR ROWS..."
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("out", "report.html", "The file to write.", values)
     text = "Also write the figures as JSON: beside the page, or with =FILE there."
-    parsers = flags.ArgumentParser(), flags.ArgumentSerializer()
-    flags.DEFINE_flag(flags.Flag(*parsers, "json", "false", text, boolean=True), values)
+    as_text = flags.ArgumentParser[str]()  # A bare --json gives it "true".
+    values["json"] = flags.Flag(as_text, None, "json", "false", text, boolean=True)
     flags.DEFINE_string("novel", None, "A file of unfamiliar rows to compare.", values)
     text = "A file of familiar rows, beside which to find what is new."
     flags.DEFINE_string("held_out", None, text, values)

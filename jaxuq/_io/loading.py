@@ -42,9 +42,8 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 def _labels(file: saved.Saved) -> np.ndarray:
     """As `known_labels`, but -1 marks a row of no class."""
-    labels = file.labels
-    are_indices = labels is not None and labels.size == len(file.activations)
-    if are_indices and np.any(novel := labels == _NO_CLASS):
+    labels = np.zeros(0) if file.labels is None else file.labels
+    if labels.size == len(file.activations) and np.any(novel := labels == _NO_CLASS):
         file = file._replace(labels=np.where(novel, OTHER, labels))
     found = file.known_labels()
     return np.where(found == OTHER, _NO_CLASS, found)

@@ -112,10 +112,9 @@ def write(
         table[name] = column[picked]
     for name in typed_labels.headings(detector.method.output, rows.columns):
         table[name] = ""
-    names = [] if detector.method.output.marks_errors else rows.names.astype(str)
     about = {
         "ids": [*ids],
-        "names": [*names],
+        "names": [] if detector.method.output.marks_errors else [*map(str, rows.names)],
         "traffic": fingerprint(rows),
         "ends": None if ends is None else ends[:, picked].tolist(),
     }
@@ -149,23 +148,23 @@ def _places(table: pd.DataFrame, review: Review, ids: list[str]) -> Iterator[int
         by_id[folded(name)].append(place)
     columns = _column(table, "key"), _column(table, "id")
     for row, key, name in zip(table.index, *columns, strict=True):
-        place, named = by_key.get(folded(key)), by_id.get(folded(name), [])
-        if key and place is None:
+        keyed, named = by_key.get(folded(key)), by_id.get(folded(name), [])
+        if key and keyed is None:
             raise InputError(
                 f"Row {row} has the key {key!r}, which is not of this review. Leave "
                 "the keys as they were, and keep each sheet with its own review."
             )
-        if place is None and len(named) != 1:
+        if keyed is None and len(named) != 1:
             raise InputError(
                 f"Row {row} has no key, and {len(named)} rows of the review have its "
                 f"id, {name!r}. Put the column `key` back."
             )
-        if place is not None and name and named and place not in named:
+        if keyed is not None and name and named and keyed not in named:
             raise InputError(
-                f"Row {row} has the key of {ids[place]!r}, but the id {name!r}. Undo "
+                f"Row {row} has the key of {ids[keyed]!r}, but the id {name!r}. Undo "
                 "any sorting that moved only some of the columns."
             )
-        yield named[0] if place is None else place
+        yield named[0] if keyed is None else keyed
 
 
 def _gathered(labels: np.ndarray, places: pd.Series, count: int) -> np.ndarray:

@@ -17,7 +17,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxuq._core.checks import IGNORED, OTHER
+from jaxuq._core.checks import IGNORED, OTHER, as_float32
+from jaxuq._core.types import Array
 from jaxuq._detector.detector import Detector
 from jaxuq._detector.evaluation import Verdict
 from jaxuq._detector.feedback import ledger
@@ -88,12 +89,10 @@ def _covered(
     )
 
 
-def _weighted(
-    rows: pd.DataFrame, chances: np.ndarray, counts: np.ndarray
-) -> np.ndarray:
+def _weighted(rows: pd.DataFrame, chances: Array, counts: Array) -> np.ndarray:
     """Weights that add up to the `counts` of rejected and of accepted rows."""
-    side, inverse = rows["accepted"].to_numpy(int), 1 / np.float64(chances)
-    return inverse * counts[side] / np.bincount(side, inverse, 2)[side]
+    side, inverse = rows["accepted"].to_numpy(int), 1 / np.asarray(chances, float)
+    return inverse * np.take(counts, side) / np.bincount(side, inverse, 2)[side]
 
 
 def in_file(detector: Detector, saved: Saved, verdict: Verdict) -> pd.DataFrame:
@@ -105,7 +104,7 @@ def in_file(detector: Detector, saved: Saved, verdict: Verdict) -> pd.DataFrame:
     if output.outcomes(detector._signature.classes):
         rows = _compared(detector, saved, answers, saved.known_labels(output))
     elif (ends := table.ends(detector, saved)) is not None:
-        targets = np.float32(saved.known_labels(output)).reshape(answers.shape)
+        targets = as_float32(saved.known_labels(output)).reshape(answers.shape)
         rows = _covered(answers, ends, targets)
     else:
         return NONE
@@ -134,10 +133,10 @@ def on_sheet(detector: Detector, saved: Saved, sheet: Sheet) -> pd.DataFrame:
 
 def is_pending(detector: Detector, sheet: Sheet) -> bool:
     """Whether the detector could learn something from a sheet, and has not yet."""
-    review = sheet.review._contents
-    feedback = detector._calibration and detector._calibration.feedback
+    review, calibration = sheet.review._contents, detector._calibration
+    feedback = calibration.feedback if calibration else None
     if feedback is None or not np.array_equal(review.stamp, feedback.stamp):
         return False
     counted = ledger.Ledger(*map(np.asarray, feedback.ledger))
     given = sheet.given if sheet.ends is None else ~np.isnan(sheet.labels)
-    return bool(ledger.entered(counted, review.id[0], given)[1].any())
+    return bool(ledger.entered(counted, int(review.id[0]), given)[1].any())

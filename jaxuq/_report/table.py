@@ -94,7 +94,8 @@ def verdicts(detector: Detector, saved: Saved, found: Evaluation) -> pd.DataFram
     unused = detector.method.unused_layers(detector._state)
     parts = {name: x for name, x in scores.parts.items() if name not in unused}
     weakest = np.array(list(parts))[np.argmin(list(parts.values()), 0)] if parts else ""
-    columns = {"row": np.arange(len(valid)), "id": saved.ids, "group": saved.groups}
+    columns: dict[str, Any] = {"row": np.arange(len(valid))}
+    columns |= {"id": saved.ids, "group": saved.groups}
     columns |= predictions(detector, saved, found)
     columns |= {
         "score": verdict.score,

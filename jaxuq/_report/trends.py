@@ -58,8 +58,8 @@ def _clusters(summary: Mapping[str, Any]) -> Figure:
     for cluster, marker in zip(largest[:_MOST_CLUSTERS], _MARKERS, strict=False):
         effect = cluster["effect"]
         label = ", ".join(filter(None, [cluster["name"], effect]))
-        style = {"color": _COLOURS[effect], "marker": marker, "clip_on": False}
-        axes.plot(cluster["shares"], label=label, **style)
+        shares, colour = cluster["shares"], _COLOURS[effect]
+        axes.plot(shares, marker=marker, color=colour, label=label, clip_on=False)
     return _finished(axes)
 
 
