@@ -157,7 +157,7 @@ def _places(table: pd.DataFrame, review: Review, ids: list[str]) -> Iterator[int
         if keyed is None and len(named) != 1:
             raise InputError(
                 f"Row {row} has no key, and {len(named)} rows of the review have its "
-                f"id, {name!r}. Put the column `key` back."
+                f"id, {name!r}. Put its key back, or delete the row."
             )
         if keyed is not None and name and named and keyed not in named:
             raise InputError(
