@@ -17,17 +17,22 @@ from jaxuq._core.types import Array
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 50, 2**15, 8
 _STANDARD_ERRORS = 4.5  # Of an autocorrelation that counts
 _PIECES = 6  # Of a trend
+_MONOTONE = 0.98  # The correlation of a column with itself sorted
 _SORTED = 0.6  # Cohen's κ between the classes as they came, and as sorting would give
 # For the error of the estimate, and since tuning and `adapt` thin the held-out rows.
-_SAFETY = 2.5
+_SAFETY = 1.5
+
+
+def _standardised(series: np.ndarray) -> np.ndarray:
+    """A column that is constant becomes zeros."""
+    return np.asarray((series - series.mean(0)) / series.std(0).clip(1e-6))
 
 
 def _normal_scores(x: Array) -> np.ndarray:
-    """`[n, columns]` of unit variance, or of zeros where a column is constant."""
+    """`[n, columns]`, of unit variance."""
     x = np.asarray(x).reshape(len(x), -1)
     x = x[:, :: -(-x.shape[1] // _MOST_COLUMNS)]
-    scores = special.ndtri(stats.rankdata(x, axis=0) / (len(x) + 1))
-    return np.asarray((scores - scores.mean(0)) / scores.std(0).clip(1e-6))
+    return _standardised(special.ndtri(stats.rankdata(x, axis=0) / (len(x) + 1)))
 
 
 def _time(series: np.ndarray) -> float:
@@ -56,19 +61,28 @@ def _within(series: np.ndarray, strata: np.ndarray) -> np.ndarray:
     return np.asarray(series - sums[strata] / np.bincount(strata)[strata, None])
 
 
+def _are_dependent(series: np.ndarray) -> bool:
+    """Whether neighbours are alike beyond what a trend or sorting would explain."""
+    rows = len(series)
+    if rows < _FEWEST_ROWS:
+        return False
+    in_order = _normal_scores(np.arange(rows))[:, 0]
+    if np.abs(in_order @ series).max() > _MONOTONE * rows:
+        return False
+    pieces = np.linspace(0, rows, _PIECES + 1, dtype=int)[1:-1]
+    return _time(_standardised(signal.detrend(series, 0, bp=pieces))) > 1
+
+
 def spans(values: Mapping[str, Array], classes: Array | None) -> dict[str, float]:
     """The span of each of the `values`, `[n, ...]`, and of any `"classes"`."""
     series = {name: _normal_scores(x[:_MOST_ROWS]) for name, x in values.items()}
-    rows, runs = len(next(iter(series.values()))), None
+    runs = None
     if classes is not None:
         classes = np.asarray(classes[:_MOST_ROWS])
         codes = np.random.default_rng(0).normal(size=(classes.max() + 1, 4))
         series["classes"], runs = _normal_scores(codes[classes]), _as_sorted(classes)
     if classes is not None and runs is not None:
         series = {k: _within(_within(x, classes), runs) for k, x in series.items()}
-    pieces = np.linspace(0, rows, _PIECES + 1, dtype=int)[1:-1]
-    if rows < _FEWEST_ROWS or all(
-        _time(signal.detrend(x, 0, bp=pieces)) == 1 for x in series.values()
-    ):
+    if not _are_dependent(np.hstack([*series.values()])):
         return dict.fromkeys(series, 1.0)
     return {name: 1 + _SAFETY * (_time(x) - 1) for name, x in series.items()}

@@ -35,13 +35,13 @@ class Progress(NamedTuple):
     began: Array | None = None
 
 
-def _test(name: str, bets: Bets) -> drift.Tails | drift.Mix:
+def _test(name: str, bets: Bets) -> drift.Tails | drift.Classes:
     events, fractions = bets.log_gains.shape[1:]
     risk = events * fractions / np.exp(np.float64(bets.log_goal))
     repeats = np.round(np.log1p(-drift.FRACTIONS[0]) / bets.log_gains[0, 0, 0])
     terms = wealth.terms(np.full(events, 1 / events), fractions, risk, repeats)
     if name == "classes":
-        return drift.Mix(terms, bets.log_gains, None)
+        return drift.Classes(terms, bets.log_gains)
     excused = None if name == "predictions" else np.full(events, np.inf, np.float32)
     return drift.Tails(terms, bets.thresholds, bets.log_gains, excused)
 

@@ -82,7 +82,7 @@ def tests(
 ) -> dict[str, Limits]:
     """Of the accuracy and of any `max_error`, against a calibration on the host."""
     held_out, goal = calibration.profile, calibration.request.max_error
-    if held_out is None or held_out.accuracy is None or held_out.others is None:
+    if held_out is None or held_out.errors is None:
         raise InputError(
             "'accuracy' needs a classifier with held-out labels, that this release has "
             "calibrated. Call jaxuq.calibrate(detector, held_out, labels=y), or for a "
@@ -94,8 +94,7 @@ def tests(
         terms = wealth.terms(shares, len(FRACTIONS), risk, repeats)
         return Limits(terms, *(np.asarray(x, np.float32) for x in (rates, span)))
 
-    known, others = float(calibration.sizes.labelled[0]), float(held_out.others[0])
-    wrong, labels = known * (1 - float(held_out.accuracy[0])) + others, known + others
+    wrong, labels = held_out.errors.tolist()
     risk = false_alarm * (1 if goal is None else 1 - _GOAL_SHARE)
     bounds, shares = _ladder(wrong / span, labels / span, risk)
     found = {NAME: limits(np.minimum(bounds + tolerance, 1), shares, risk)}

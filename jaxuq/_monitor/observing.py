@@ -47,7 +47,7 @@ def _read(
 def _program(
     answers: bool,
     detector: Detector,
-    tests: of_rows.Tests,
+    tests: drift.Tests,
     before: Observed,
     rows: path.Rows,
     count: int,

@@ -8,11 +8,10 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
-from jaxuq._monitor import drift, wealth
-from jaxuq._monitor.drift import Mix, Reading, Sets, Tails
+from jaxuq._monitor import drift, mix, wealth
+from jaxuq._monitor.drift import Reading, Tests
+from jaxuq._monitor.mix import Sets, Windows
 from jaxuq._monitor.wealth import Wealth
-
-Tests = dict[str, Tails | Mix]
 
 
 @saved_as("monitor.Observed")
@@ -24,39 +23,39 @@ class Observed(NamedTuple):
       seen: A count of the rows.
       origin: The first row's raw score, by which copies of one monitor are known, `[]`.
         It is infinite after a merge.
-      counts: The recent ones of each class, for `Sets`, `[classes]`.
+      windows: For `Sets`.
     """
 
     wealth: dict[str, Wealth]
     seen: Array
     origin: Array
-    counts: Array | None
-
-
-def _sets(tests: Tests) -> Sets | None:
-    return next((x.sets for x in tests.values() if isinstance(x, Mix)), None)
+    windows: Windows | None
 
 
 def started(tests: Tests) -> Observed:
-    sets = _sets(tests)
-    return Observed(
-        {name: wealth.broke(x, len(drift.FRACTIONS)) for name, x in tests.items()},
-        wealth.as_count(0),
-        np.zeros((), np.float32),
-        None if sets is None else np.zeros_like(sets.shares),
-    )
+    found, windows = {}, None
+    for name, test in tests.items():
+        if isinstance(test, Sets):
+            found[name], windows = wealth.broke(test, 1), mix.closed(test)
+        else:
+            found[name] = wealth.broke(test, len(drift.FRACTIONS))
+    return Observed(found, wealth.as_count(0), np.zeros((), np.float32), windows)
 
 
 def _after(tests: Tests, before: Observed, row: Reading) -> Observed:
-    now, counts, found = wealth.as_number(before.seen), before.counts, {}
+    now, windows, found = wealth.as_number(before.seen), before.windows, {}
     stake = wealth.log_stake(now)
     for name, test in tests.items():
-        gains = test.gains(row.values[name], row.raw, counts)
-        found[name] = wealth.settled(test, before.wealth[name], stake, now, gains)
-    if (sets := _sets(tests)) is not None and counts is not None:
-        counts = sets.after(counts, row.values["classes"])
+        own = before.wealth[name]
+        if isinstance(test, Sets):
+            assert windows is not None
+            predicted = row.values["classes"]
+            found[name], windows = mix.after(test, own, windows, before.seen, predicted)
+        else:
+            gains = test.gains(row.values[name], row.raw)
+            found[name] = wealth.settled(test, own, stake, now, gains)
     origin = jnp.where(now > 0, before.origin, row.raw)
-    return Observed(found, wealth.counted(before.seen, 1), origin, counts)
+    return Observed(found, wealth.counted(before.seen, 1), origin, windows)
 
 
 def observed(tests: Tests, before: Observed, rows: Reading, real: Array) -> Observed:
@@ -80,11 +79,16 @@ def share_rows(replicas: list[Observed]) -> bool:
 
 def merged(tests: Tests, replicas: list[Observed], independent: bool) -> Observed:
     """Of replicas on the host."""
-    each = [int(wealth.as_number(x.seen)) for x in replicas]
-    found = {
-        name: wealth.merged(test, [x.wealth[name] for x in replicas], each, independent)
-        for name, test in tests.items()
-    }
-    seen = wealth.as_count(sum(each) if independent else max(each))
-    counts = jax.tree.map(lambda *x: np.mean(x, 0), *(x.counts for x in replicas))
-    return Observed(found, seen, np.array(np.inf, np.float32), counts)
+    if len(replicas := [x for x in replicas if x.seen.any()] or replicas[:1]) == 1:
+        return replicas[0]
+    steps, found, windows = [int(wealth.as_number(x.seen)) for x in replicas], {}, None
+    distinct = replicas if independent else [replicas[np.argmax(steps)]]
+    for name, test in tests.items():
+        each = [x.wealth[name] for x in replicas]
+        if isinstance(test, Sets):
+            joined = [x.windows for x in distinct if x.windows]
+            found[name], windows = mix.merged(test, each, joined)
+        else:
+            found[name] = wealth.merged(test, each, steps, independent)
+    seen = wealth.as_count(sum(steps) if independent else max(steps))
+    return Observed(found, seen, np.array(np.inf, np.float32), windows)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Array, InputError
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import Detector, check_detector
-from jaxuq._monitor import drift, harm, labels, rows, wealth
+from jaxuq._monitor import drift, harm, labels, mix, rows, wealth
 from jaxuq._monitor.drift import Tails
 from jaxuq._monitor.harm import Limits
 from jaxuq._monitor.labels import Labelled
@@ -34,13 +34,13 @@ _SUSPECT = 0.5  # The evidence from which a test starts again, once its cause is
 class Plan(NamedTuple):
     """A monitor's tests, and the arguments of `watch` that they were made with."""
 
-    of_rows: rows.Tests
+    of_rows: drift.Tests
     of_labels: dict[str, Limits]
     settings: Array  # [3]: `false_alarm`, `tolerance` and `repeats`
 
     @property
     def on(self) -> tuple[str, ...]:
-        return tuple(sorted({*self.of_rows, *self.of_labels} - {harm.GOAL}))
+        return tuple(sorted({*self.of_rows, *self.of_labels} - {harm.GOAL, mix.NAME}))
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +63,12 @@ class Monitor:
         found = self._rows.wealth | (self._labels.wealth if self._labels else {})
         return {name: (tests[name], found[name]) for name in sorted(tests)}
 
+    def _by_name(self, measure: Callable[[Test, Wealth], Array]) -> dict[str, Array]:
+        found = {name: measure(*x) for name, x in self._tests.items()}
+        if mix.NAME in found:
+            found["classes"] = jnp.maximum(found["classes"], found.pop(mix.NAME))
+        return found
+
     @property
     def alarm(self) -> Array:
         """Whether any test has raised the alarm, a scalar bool. It then stays on."""
@@ -75,7 +81,7 @@ class Monitor:
 
         Beside `"accuracy"` is `"max_error"`, if the detector has that goal.
         """
-        return {name: wealth.greatest(*x) for name, x in self._tests.items()}
+        return self._by_name(wealth.greatest)
 
     @property
     def recent(self) -> dict[str, Array]:
@@ -83,7 +89,7 @@ class Monitor:
 
         It is never above `evidence`, and falls back below 1 once the traffic recovers.
         """
-        return {name: wealth.recent(*x) for name, x in self._tests.items()}
+        return self._by_name(wealth.recent)
 
     @property
     def seen(self) -> Array:
@@ -104,8 +110,9 @@ class Monitor:
 
         A change that labels have shown is dated by the rows that were reviewed.
         """
-        strongest = jnp.stack([*self.evidence.values()]).argmax(0)
-        dates = [x.began for _, x in self._tests.values()]
+        tests = self._tests.values()
+        strongest = jnp.stack([wealth.greatest(*x) for x in tests]).argmax(0)
+        dates = [x.began for _, x in tests]
         return jnp.choose(strongest, dates, mode="clip")
 
     def with_detector(self, detector: Detector) -> "Monitor":
@@ -121,16 +128,14 @@ class Monitor:
         old = jax.tree.map(to_host, self._plan)
         plan = _planned(detector, old.on, old.settings)
         blank = _started(detector, plan)
-        observed = self._rows._replace(wealth=dict(self._rows.wealth))
-        for name, test in plan.of_rows.items():
-            was = old.of_rows[name]
-            is_suspect = wealth.greatest(was, observed.wealth[name]) > _SUSPECT
-            if not _are_equal(_unexcused(test), _unexcused(was)) or (
-                is_suspect and not _are_equal(test, _unexcused(test))
-            ):
-                observed.wealth[name] = blank._rows.wealth[name]
-        if observed.counts is None or not _are_like(observed, blank._rows):
-            observed = observed._replace(counts=blank._rows.counts)
+        fresh, before = blank._rows, self._rows
+        kept = {
+            name: x
+            for name, x in before.wealth.items()
+            if _goes_on(old.of_rows[name], x, plan.of_rows.get(name))
+        }
+        windows = before.windows if mix.NAME in kept else fresh.windows
+        observed = before._replace(wealth=fresh.wealth | kept, windows=windows)
         if self._labels and _are_equal(_promise(detector), _promise(self.detector)):
             plan = plan._replace(of_labels=old.of_labels)
             return Monitor(detector, jax.device_put(plan), observed, self._labels)
@@ -186,13 +191,11 @@ def check_monitor(monitor: Monitor) -> None:
         )
 
 
-def _are_like(first: Any, second: Any) -> bool:
-    return bool(jax.tree.map(np.shape, first) == jax.tree.map(np.shape, second))
-
-
 def _are_equal(first: Any, second: Any) -> bool:
+    if jax.tree.map(np.shape, first) != jax.tree.map(np.shape, second):
+        return False
     pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
-    return _are_like(first, second) and all(np.allclose(*x, 1e-5, 0) for x in pairs)
+    return all(np.allclose(*x, 1e-5, 0) for x in pairs)
 
 
 def _unexcused(tests: Any) -> Any:
@@ -204,6 +207,13 @@ def _unexcused(tests: Any) -> Any:
         return x._replace(excused=np.full_like(x.excused, np.inf))
 
     return jax.tree.map(of_test, tests, is_leaf=lambda x: isinstance(x, Tails))
+
+
+def _goes_on(old: Test, found: Wealth, new: Test | None) -> bool:
+    """Whether a test of the rows keeps its wealth when it becomes the `new` one."""
+    is_excused = not _are_equal(new, _unexcused(new))
+    is_lifted = is_excused and wealth.greatest(old, found) > _SUSPECT
+    return _are_equal(_unexcused(new), _unexcused(old)) and not is_lifted
 
 
 def _promise(detector: Detector) -> tuple[Any, ...]:
@@ -237,8 +247,9 @@ def _planned(detector: Detector, on: Collection[str], settings: Array) -> Plan:
     calibration = _calibration(detector)
     false_alarm, tolerance, repeats = settings.tolist()
     share = false_alarm / len(on)
-    names = sorted({*on} - {harm.NAME})
-    of_rows = {name: drift.test(name, calibration, share, repeats) for name in names}
+    of_rows: drift.Tests = {}
+    for name in sorted({*on} - {harm.NAME}):
+        of_rows |= drift.tests(name, calibration, share, repeats)
     if harm.NAME not in on:
         return Plan(of_rows, {}, settings)
     return Plan(of_rows, harm.tests(calibration, share, tolerance, repeats), settings)

@@ -96,13 +96,13 @@ def _unstaked(steps: Array) -> Array:
     return 1 / np.log(steps + math.e)
 
 
-def log_stake(step: Array) -> jax.Array:
-    """The fall in `_unstaked` at this step, in a form that float32 keeps."""
+def log_stake(step: Array, steps: int = 1) -> jax.Array:
+    """The fall in `_unstaked` over so many `steps`, in a form that float32 keeps."""
     t = step + math.e
-    return jnp.log(jnp.log1p(1 / t) / (jnp.log(t) * jnp.log1p(t)))
+    return jnp.log(jnp.log1p(steps / t) / (jnp.log(t) * jnp.log(t + steps)))
 
 
-def _with_peak(test: Test, wealth: Wealth) -> Wealth:
+def with_peak(test: Test, wealth: Wealth) -> Wealth:
     """With the present total as its peak, if that is the greater."""
     total, weighted = test.log_total(wealth.logs), test.terms.weighted(wealth.logs)
     began = jnp.round(jnp.sum(wealth.openings * jax.nn.softmax(weighted, None)))
@@ -123,7 +123,7 @@ def settled(
         openings=before.openings + jnp.exp(stake - logs) * (row - before.openings),
         lately=jnp.clip(faded + log_gains, 0, _CEILING * test.terms.log_goal),
     )
-    return _with_peak(test, after)
+    return with_peak(test, after)
 
 
 def _evidence(test: Test, log_total: Array) -> jax.Array:
@@ -170,4 +170,4 @@ def merged(
         each.log_peak[first] + share,
         np.round(each.began[first] * stretch[first]),
     )
-    return _with_peak(test, Wealth(*(np.asarray(x, np.float32) for x in found)))
+    return with_peak(test, Wealth(*(np.asarray(x, np.float32) for x in found)))

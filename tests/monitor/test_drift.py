@@ -6,10 +6,11 @@ import chex
 import jax
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 from support import DATA, blobs
 
 import jaxuq
+from jaxuq._detector import dependence
 
 
 def rows(scores, mask=None):
@@ -210,3 +211,140 @@ def test_bad_input_is_named():
         jaxuq.watch(jaxuq.calibrate(DETECTOR, rows(np.ones((30, 4)))))
     with pytest.warns(jaxuq.InputWarning, match="independent rows"):
         jaxuq.observe(monitor(0), rows(np.ones((3, 4))))
+
+
+def of_many(count, seed, grown=0.15):
+    """Rows of 60 classes, of which the first nine make up this share."""
+    random = np.random.default_rng(seed)
+    shares = np.repeat([grown / 9, (1 - grown) / 51], [9, 51])
+    logits = np.eye(60)[random.choice(60, count, p=shares)] * (
+        2 + random.random((count, 1))
+    )
+    return jaxuq.Activations({}, np.float32(logits))
+
+
+def of_many_classes(seed, false_alarm=0.01):
+    detector = jaxuq.fit(of_many(9, 0), None, jaxuq.Margin())
+    calibrated = jaxuq.calibrate(detector, of_many(512, seed))
+    return jaxuq.watch(calibrated, false_alarm, on="classes")
+
+
+@pytest.mark.slow
+def test_small_classes_that_grow_together_show_and_are_dated():
+    found = []
+    for seed in range(10):
+        quiet = jaxuq.observe(of_many_classes(seed, 0.1), of_many(512, [seed, 1]))
+        changed = jaxuq.observe(quiet, of_many(900, [seed, 2], 0.42))
+        assert [*changed.evidence] == ["classes"]
+        assert not quiet.alarm
+        found.append([changed.alarm, changed.began])
+    assert np.sum(found, 0)[0] >= 9
+    assert np.median(found, 0)[1] == pytest.approx(512, abs=130)
+    assert changed.recent["classes"] > 1
+    recovered = jaxuq.observe(changed, of_many(2000, 3))
+    assert recovered.recent["classes"] < 0.5 < 1 < recovered.evidence["classes"]
+
+
+@pytest.mark.slow
+def test_a_sets_wealth_is_at_most_the_exact_likelihood_ratio():
+    new = of_many(128, 1, 0.9)
+    found = jaxuq.observe(of_many_classes(0), new)._rows.wealth["classes:sets"].logs[0]
+    h, c = (np.bincount(x.logits.argmax(1), None, 60) for x in (of_many(512, 0), new))
+    order = np.argsort(-(512 * c - 128 * h) / np.sqrt(h + c + 1e-9))
+    a, b, size = h[order].cumsum()[:-1], c[order].cumsum()[:-1], np.arange(1, 60)
+    apart = sum(
+        special.betaln(x + 0.5, n - x + 0.5) - np.log(np.pi)
+        for x, n in ((a, 512), (b, 128))
+    )
+    common = -640 * stats.bernoulli.entropy((a + b) / 640)
+    prior = 2 / 61 / special.comb(60, size) * (1 - 1 / np.log(4 + np.e))
+    exact = np.max(apart - common + np.log(prior))
+    assert exact - 5 < found.item() <= exact
+
+
+@pytest.mark.slow
+def test_replicas_pool_their_counts_of_the_classes():
+    new = of_many_classes(0)
+    replicas = [jaxuq.observe(new, of_many(125, seed, 0.42)) for seed in range(1, 9)]
+    assert not any(x.alarm for x in replicas)
+    merged = new.merge(*replicas)
+    assert merged.alarm
+    assert merged.seen == 1000
+    chex.assert_trees_all_equal_shapes_and_dtypes(merged, new)
+
+
+@pytest.mark.slow
+def test_merged_replicas_keep_the_false_alarm_rate_and_one_replicas_drift():
+    alarms = []
+    for seed in range(40):
+        new, random = monitor(seed, 0.2), np.random.default_rng([seed, 1])
+        replicas = [jaxuq.observe(new, rows(random.random(500))) for _ in range(6)]
+        alarms.append(replicas[0].merge(*replicas[1:]).alarm)
+    assert np.mean(alarms) <= 0.2
+    drifting = jaxuq.observe(new, rows(drifted(500, 0)))
+    assert drifting.merge(*replicas).recent["novelty"] > 1
+    with pytest.warns(jaxuq.InputWarning, match="same rows"):
+        assert drifting.merge(drifting).seen == 500
+
+
+@pytest.mark.slow
+def test_recent_evidence_falls_and_rises_again():
+    watched, recent = monitor(0), []
+    for scores in (drifted(2048, 0), np.random.default_rng(1).random(2048)) * 2:
+        watched = jaxuq.observe(watched, rows(scores))
+        recent.append(float(watched.recent["novelty"]))
+    assert min(recent[::2]) > 1
+    assert max(recent[1::2]) < 0.5
+    assert watched.evidence["novelty"] > max(recent)
+
+
+def smooth(count, seed):
+    """Uniform scores of windows of 24 steps, whose steps correlate by 0.95."""
+    shocks = np.random.default_rng(seed).normal(size=count + 200)
+    window = np.convolve(0.95 ** np.arange(150), np.ones(24))
+    means = np.convolve(shocks, window / np.linalg.norm(window), "valid")
+    return special.ndtr(means[:count])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept", [1, 3 / 8])
+def test_windows_of_a_stationary_series_raise_no_alarm(kept):
+    """Tuning and `adapt` together keep three held-out rows in eight."""
+    alarms = []
+    for seed in range(10):
+        random, held_out = np.random.default_rng(seed), smooth(round(2048 / kept), seed)
+        held_out = held_out[np.sort(random.choice(len(held_out), 2048, False))]
+        aware, unaware = (
+            jaxuq.watch(jaxuq.calibrate(DETECTOR, rows(x)))
+            for x in (held_out, random.permutation(held_out))
+        )
+        stream = smooth(8192, [seed, 1])
+        pairs = (aware, stream), (unaware, stream), (aware, stream / 100)
+        alarms.append([jaxuq.observe(x, rows(y)).alarm for x, y in pairs])
+    false, if_shuffled, true = np.sum(alarms, 0)
+    assert (false, true) == (0, 10)
+    assert if_shuffled >= 8
+
+
+def test_dependence_shows_in_a_short_stretch():
+    found = [dependence.spans({"": smooth(300, seed)}, None)[""] for seed in range(50)]
+    assert min(found) > 10
+
+
+def test_sorting_is_no_dependence_but_runs_and_panels_are():
+    random = np.random.default_rng(0)
+    classes = random.integers(10, size=2000)
+    scores = random.normal(random.normal(size=10)[classes])
+
+    def spans(order):
+        return dependence.spans({"score": scores[order]}, classes[order])
+
+    assert spans(np.arange(2000)) == {"score": 1, "classes": 1}
+    assert dependence.spans({"score": np.sort(scores)}, None) == {"score": 1}
+    assert spans(np.argsort(classes)) == {"score": 1, "classes": 1}
+    for repeated in (
+        np.arange(2000) // 5,
+        np.arange(2000) // 35 * 7 + np.arange(2000) % 7,
+    ):
+        # Five copies of each row have an autocorrelation time of 5.
+        assert spans(repeated) == pytest.approx({"score": 7, "classes": 7}, rel=0.25)

@@ -24,7 +24,7 @@ class Profile(NamedTuple):
     accuracy: Array | None  # [1]
     predictions: Array | None = None  # [n, outputs], a regressor's, each ascending
     joint: Array | None = None  # [n], the adjusted raw scores, less their margins
-    others: Array | None = None  # [1], how many more rows were marked `OTHER`
+    errors: Array | None = None  # [2], wrong answers and labels, with those of `OTHER`
     spans: Mapping[str, Array] | None = (
         None  # Each [1], by the name of a monitor's test
     )
@@ -40,16 +40,17 @@ def fit(
     """From the rows that set the thresholds."""
     values: dict[str, Array] = {x: found.raw(x) for x in ("novelty", "errors")}
     scores = {name: np.sort(x) for name, x in values.items()}
-    counts = accuracy = None
+    counts = accuracy = errors = None
     if classes:
         counts = np.bincount(found.predicted_class, minlength=classes).astype(np.int32)
     if rule.labelled.any():
         weights = label_weights(rule.cell, rule.labelled)
         accuracy = np.array([np.average(~rule.wrong, weights=weights)], np.float32)
+        totals = np.array([weights @ rule.wrong, weights.sum()])
+        errors = (totals + len(rule.others.cell)).astype(np.float32)
         values["accuracy"] = np.c_[rule.wrong & rule.labelled, values["errors"]]
     if (numbers := output.quantities(found.verdict.prediction)) is not None:
         values["predictions"], numbers = numbers, np.sort(numbers, 0)
     found_spans = dependence.spans(values, found.predicted_class if classes else None)
     spans = {name: np.array([x], np.float32) for name, x in found_spans.items()}
-    others = np.array([len(rule.others.cell)], np.int32)
-    return Profile(scores, counts, accuracy, numbers, lowered(joint), others, spans)
+    return Profile(scores, counts, accuracy, numbers, lowered(joint), errors, spans)

@@ -1,0 +1,81 @@
+"""BANKING77 under a frozen MiniLM, as a ticket classifier meets it week after week.
+
+Activations are shared with `jaxuq compare`, through the folder `out`.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import jaxuq
+from jaxuq_studies.compare.problems import pretrained
+from jaxuq_studies.compare.trial import Head, LabelledRows, cached
+from jaxuq_studies.data.corpora import NOVEL
+from jaxuq_studies.models import hub, minilm, transfer
+
+FOOTER = " -- Sent from my mobile device. Please excuse any typos."
+FOOTED, HELD_OUT, TOPIC_INTENTS = 1500, 750, 3
+
+
+def joined(*parts: LabelledRows) -> LabelledRows:
+    return jax.tree.map(lambda *x: np.concatenate(x), *parts)
+
+
+class Tickets(NamedTuple):
+    """Rows that the model was not trained on.
+
+    Attributes:
+      known: Those of its own intents, in a random order.
+      footed: The first of those, with the `FOOTER`.
+      novel: Those of other intents, labelled by these.
+      transfers: The classes that are about transfers.
+    """
+
+    detector: jaxuq.Detector
+    known: LabelledRows
+    footed: LabelledRows
+    novel: LabelledRows
+    transfers: np.ndarray
+
+    def topic(self, random: np.random.Generator) -> LabelledRows:
+        """A few intents that the model lacks, labelled `OTHER`, in a random order."""
+        labels = self.novel.labels
+        intents = random.choice(np.unique(labels), TOPIC_INTENTS, replace=False)
+        rows = random.permutation(np.flatnonzero(np.isin(labels, intents)))
+        return LabelledRows(
+            self.novel.activations[rows], np.full(len(rows), jaxuq.OTHER)
+        )
+
+
+def _footed(texts: np.ndarray, out: Path, split: int) -> jaxuq.Activations:
+    def encoded() -> jaxuq.Activations:
+        tokens = minilm.tokenize(np.strings.add(texts, FOOTER), minilm.NAME)
+        variables = minilm.variables(hub.weights(minilm.NAME))
+        return transfer.encode(minilm.MiniLM(None), variables, tokens, minilm.LAYERS)
+
+    return cached(out / "activations" / f"banking_footer_{split}.safetensors", encoded)
+
+
+def load(out: Path, split: int = 0) -> Tickets:
+    library = pretrained.Library(out)
+    trial = library.trial("banking", split)
+    assert trial.held_out
+    assert trial.novel
+    every = pretrained.PROBLEMS["banking"].novel_every
+    corpus = library.corpus("banking77").without(slice(split, None, every))
+    rows = joined(trial.held_out, trial.test)
+    places = np.r_[corpus.rows("held_out"), corpus.rows("test")]
+    np.testing.assert_array_equal(corpus.labels[places], rows.labels)
+    order = np.random.default_rng(0).permutation(np.flatnonzero(rows.labels != NOVEL))
+    known = rows.take(order)
+
+    train = trial.train.activations
+    features = np.c_[train.layers[trial.last], np.ones(len(train))]
+    weights = np.linalg.lstsq(features, train.logits)[0]
+    head = Head(trial.last, weights[:-1], weights[-1])
+    layers = _footed(corpus.inputs[places[order[:FOOTED]]], out, split).layers
+    footed = LabelledRows(head(layers), known.labels[:FOOTED])
+    transfers = np.flatnonzero(["transfer" in name for name in corpus.classes])
+    return Tickets(jaxuq.fit(*trial.train), known, footed, trial.novel(), transfers)
