@@ -25,6 +25,8 @@ from jaxuq._detector.detector import (
 from jaxuq._detector.evaluation import Detect, Evaluation, Verdict
 from jaxuq._detector.feedback import judging
 from jaxuq._detector.path import Rows
+from jaxuq._detector.tracking import judging as tracking
+from jaxuq._detector.tracking.record import Tracking
 from jaxuq._methods import LatentGaussian
 from jaxuq._methods.protocol import NoSpaceError, Scores, points_of, scores_of, with_raw
 from jaxuq._numerics import gaussian
@@ -125,6 +127,8 @@ def judge(detector: Detector, rows: Rows) -> Evaluation:
     if detector._calibration is None or detector._calibration.feedback is None:
         return found
     where = points(detector, rows)
+    if isinstance(detector._calibration.feedback, Tracking):
+        return tracking.followed(detector, found, where, rows.groups)
     return judging.followed(detector, found, rows.logits, where, rows.groups)
 
 

@@ -39,10 +39,11 @@ def contents_of(review: Review, detector: Detector) -> Contents:
 def returned(detector: Detector, review: Contents, labels: Any) -> Returned:
     """From labels in any form that `calibrate` takes."""
     count, output = len(review.rows), detector.method.output
+    gap = np.int32(IGNORED) if output.ignores else np.float32(np.nan)
     if (shape := np.shape(labels))[:1] != (count,):
         raise InputError(
             f"The labels have shape {shape}, but the review has {count} rows. Give one "
-            f"for each of review.rows, as y[review.rows] does, with {IGNORED} for none."
+            f"for each of review.rows, as y[review.rows] does, with {gap} for none."
         )
     real = real_positions(
         (count,), detector._signature.classes, None, labels, output, others=True
@@ -51,7 +52,6 @@ def returned(detector: Detector, review: Contents, labels: Any) -> Returned:
     checked = real.labels.reshape(
         len(real.flat), np.prod(real.labels.shape[1:], dtype=int)
     )
-    gap = np.int32(IGNORED) if output.ignores else np.float32(np.nan)
     found = np.full((count, checked.shape[1]), gap)
     found[real.flat] = checked
     other = np.isin(np.arange(count), real.others)

@@ -18,6 +18,10 @@ from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import Detector, check_detector, check_groups
 from jaxuq._detector.feedback import judging, ledger
 from jaxuq._detector.feedback.following import Reviewed
+from jaxuq._detector.intervals import ends
+from jaxuq._detector.tracking import judging as tracking
+from jaxuq._detector.tracking.levels import Levels
+from jaxuq._detector.tracking.record import Tracking
 from jaxuq._review import sampling
 
 DEFAULT_AUDIT = 0.05
@@ -30,7 +34,7 @@ class Judged(NamedTuple):
     accepted: Array
     valid: Array
     cell: Array
-    details: Any  # A `Reviewed`
+    details: Any  # A classifier's `Reviewed`, or a regressor's `Issued`
 
 
 @saved_as("review.Contents")
@@ -46,6 +50,7 @@ class Contents(NamedTuple):
       id: Tells it from any other review, `[1]`.
       stamp: The detector's, `[1]`.
       seen: How many rows that had learnt from, `[1]`.
+      levels: A regressor's, which gave the rows their intervals.
     """
 
     rows: Array
@@ -56,6 +61,7 @@ class Contents(NamedTuple):
     id: Array
     stamp: Array
     seen: Array
+    levels: Levels | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -110,6 +116,17 @@ def _judged(detector: Detector, rows: path.Rows) -> Judged:
     return Judged(found.verdict.accepted, found.valid, cell, details)
 
 
+def _issued(detector: Detector, rows: path.Rows) -> Judged:
+    found, points = (
+        scoring.as_calibrated(detector, rows),
+        scoring.points(detector, rows),
+    )
+    sizes = ends.error_sizes(detector, found, rows)
+    found, details = tracking.issued(detector, found, points, rows.groups, sizes)
+    cell = calibration_of(detector).cell(rows.groups, found.predicted_class)
+    return Judged(found.verdict.accepted, found.valid, cell, details)
+
+
 def _check_amount(audit: float | None, budget: int | None) -> None:
     if budget is None:
         checks.check_share("audit", DEFAULT_AUDIT if audit is None else audit, True)
@@ -146,9 +163,10 @@ def review(
       detector: From `calibrate` with `labels`, or from `update`.
       traffic: The rows that it has judged. Padding is never picked.
       key: A PRNG key. The rows have a say in the draw too, so one key may serve often.
-      audit: The share of the accepted rows to pick, 0.05 by default.
+      audit: The share of the accepted rows to pick, 0.05 by default. 1 picks every row,
+        for a forecaster whose targets all come in time.
       budget: In the place of `audit`, how many rows to pick in all. Any row may be
-        picked, and those whose answer is in doubt most often.
+        picked, and for a classifier those whose answer is in doubt most often.
       groups: Each row's group, if `calibrate` had them.
 
     Raises:
@@ -159,13 +177,24 @@ def review(
     check_on_host("review", detector, traffic, key)
     _check_amount(audit, budget)
     check_groups(detector, groups, traffic)
+    if calibration_of(detector).request.has_own_spread:
+        raise InputError(
+            "`review` takes no `scale` or `quantiles`, so it cannot follow intervals "
+            "that rest on them. Calibrate without those."
+        )
     seed = zlib.crc32(_key_data(key))
     if identity.model_changed(detector, traffic):
         raise InputError(identity.MODEL_CHANGED)
     rows, _ = path.admit(detector, traffic, groups, lone_row=False)
-    judged = jax.tree.map(to_host, path.answer(_judged, detector, rows))
+    if isinstance(feedback, Tracking):
+        judged = jax.tree.map(to_host, path.answer(_issued, detector, rows))
+        levels, most = feedback.levels, ledger.MOST_LABELS // rows.logits.shape[1]
+        p_correct = np.full(len(judged.accepted), 0.5)  # Each target tells as much.
+    else:
+        judged = jax.tree.map(to_host, path.answer(_judged, detector, rows))
+        levels, most, p_correct = None, ledger.MOST_LABELS, judged.details.p_correct
 
-    accepted, p_correct = judged.accepted, judged.details.p_correct
+    accepted, seen = judged.accepted, to_host(feedback.learner.memory.seen)
     real = np.ones_like(accepted) if rows.mask is None else to_host(rows.mask) != 0
     if budget is None:
         chances = sampling.for_audit(accepted, real, audit or DEFAULT_AUDIT)
@@ -173,10 +202,10 @@ def review(
         chances = sampling.for_budget(p_correct, real, budget)
     seed = zlib.crc32(to_host(rows.logits).tobytes() + p_correct.tobytes(), seed)
     picked = sampling.drawn(chances, (accepted, p_correct), np.random.default_rng(seed))
-    if len(picked) > ledger.MOST_LABELS:
+    if len(picked) > most:
         raise InputError(
             f"This review has {len(picked):,} rows to label, and one may have "
-            f"{ledger.MOST_LABELS:,}. Give a `budget`, or review the traffic in parts."
+            f"{most:,}. Give a `budget`, or review the traffic in parts."
         )
     contents = Contents(
         picked.astype(np.int32),
@@ -184,8 +213,9 @@ def review(
         jax.tree.map(lambda x: x[picked], judged),
         np.bincount(accepted[real], None, 2).astype(np.int32),
         np.bincount(accepted[real], p_correct[real], 2).astype(np.float32),
-        np.array([zlib.crc32(picked.tobytes(), seed)], np.uint32),
+        np.array([zlib.crc32(picked.tobytes() + seen.tobytes(), seed)], np.uint32),
         to_host(feedback.stamp),
-        to_host(feedback.learner.memory.seen),
+        seen,
+        jax.tree.map(to_host, levels),
     )
     return Review(contents)

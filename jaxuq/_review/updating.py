@@ -13,6 +13,8 @@ from jaxuq._detector.detector import Detector
 from jaxuq._detector.feedback import debt, following, ledger
 from jaxuq._detector.feedback.learner import Lesson
 from jaxuq._detector.feedback.record import Feedback
+from jaxuq._detector.tracking import following as tracking
+from jaxuq._detector.tracking.record import Tracking
 from jaxuq._review.labels import Returned, contents_of, returned, standing_for
 from jaxuq._review.reviewing import Contents, Review, calibration_of
 
@@ -20,12 +22,15 @@ _MOST_NOISE = 0.25
 _FEWEST_SKIPPED = 10  # Audits without a label, in one review, that cannot be chance
 
 
-def with_feedback(detector: Detector, feedback: Feedback) -> Detector:
+def with_feedback(detector: Detector, feedback: Feedback | Tracking) -> Detector:
     """With the thresholds that `feedback`, on the host, now gives."""
     calibration = calibration_of(detector)
     thresholds = calibration.thresholds
     if feedback.seen:
-        feedback, least = following.with_limits(feedback, calibration.request)
+        if isinstance(feedback, Tracking):
+            least = feedback.thresholds(calibration.request.keep)
+        else:
+            feedback, least = following.with_limits(feedback, calibration.request)
         thresholds = thresholds._replace(least=least)
     changes = {"feedback": feedback, "thresholds": thresholds}
     calibration = dataclasses.replace(calibration, **jax.device_put(changes))
@@ -77,17 +82,42 @@ def _classifier(
     return with_feedback(detector, feedback._replace(ledger=entries))
 
 
+def _regressor(detector: Detector, review: Contents, targets: np.ndarray) -> Detector:
+    calibration, judged = calibration_of(detector), review.judged
+    feedback, given = jax.tree.map(to_host, calibration.feedback), ~np.isnan(targets)
+    entries, new, is_first = ledger.entered(feedback.ledger, review.id[0], given)
+    if not (is_first or new.any()):
+        return detector
+    counts = judged.valid & (judged.cell < calibration.cells)
+    if is_first:
+        rows = judged.details, counts / review.chances
+        feedback = tracking.counted(feedback, calibration.request, *rows)
+    new &= counts[:, None] & np.isfinite(judged.details.sizes).all(2)
+    if len(chosen := np.flatnonzero(new.any(1))):
+        assert review.levels is not None
+        keys, targets = (
+            ledger.keys(review.id[0], len(new)),
+            np.where(new, targets, np.nan),
+        )
+        lesson = tracking.Lesson(judged.details, keys, targets, review.chances)
+        lesson = jax.tree.map(lambda x: x[chosen], lesson)
+        feedback = tracking.taught(feedback, lesson, review.levels, not review.seen[0])
+    return with_feedback(detector, feedback._replace(ledger=entries))
+
+
 def update(
     detector: Detector, review: Review, labels: Any, *, noise: float = 0.0
 ) -> Detector:
     """Returns the detector after it has learnt from the labels of a review's rows.
 
     Its probabilities, label sets and thresholds then follow the traffic. In the long
-    run, at most `max_error` of its accepted answers are wrong under any drift. Its
+    run, at most `max_error` of its accepted answers are wrong under any drift, and a
+    regressor's intervals have the `coverage` that is asked for, in each output. Its
     arrays keep their shapes, so a jitted function that takes it compiles nothing.
 
     Reviews may come late, in any order, and from copies of the detector. A label counts
-    once, so give a review again when more of its labels have come. It runs on the host.
+    once, so give a review again when more of its labels have come, as the later steps
+    of a forecast do. It runs on the host.
 
     Args:
       detector: The latest one.
@@ -101,8 +131,16 @@ def update(
     check_on_host("update", detector, labels)
     if np.shape(noise) or not 0 <= noise <= _MOST_NOISE:
         raise InputError(f"`noise` is a share from 0 to {_MOST_NOISE}, not {noise!r}.")
+    is_tracking = isinstance(calibration_of(detector).feedback, Tracking)
+    if noise and is_tracking:
+        raise InputError(
+            "`noise` is for classes. Leave it out: intervals cover the targets as they "
+            "are measured."
+        )
     given = returned(detector, contents, labels)
     if not len(contents.rows):
         return detector
     _warn_of_skipped_audits(contents, given.given)
+    if is_tracking:
+        return _regressor(detector, contents, given.labels)
     return _classifier(detector, contents, given, float(noise))

@@ -30,13 +30,16 @@ from jaxuq._detector.calibration.held_out import HeldOut
 from jaxuq._detector.calibration.quantiles import OtherRows, Rule, UnmetGoalError
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.calibration.request import DEFAULT_KEEP, Request, requested
-from jaxuq._detector.calibration.split import Roles
 from jaxuq._detector.detector import Detector, check_detector, replaced
 from jaxuq._detector.evaluation import Evaluation
 from jaxuq._detector.feedback import following
+from jaxuq._detector.feedback.record import Feedback
+from jaxuq._detector.intervals.estimates import Estimates
 from jaxuq._detector.intervals.scale import estimates
 from jaxuq._detector.path import Rows
 from jaxuq._detector.scoring import judge
+from jaxuq._detector.tracking import following as tracking
+from jaxuq._detector.tracking.record import Tracking
 from jaxuq._numerics import conformal
 
 
@@ -100,7 +103,8 @@ def calibrate(
       max_error: The error rate to allow among accepted predictions.
       confidence: How sure the bound `max_error` must be. 0.95 by default.
       amend: Let the guard give its own answer in the place of the model's, as its
-        `prediction`. The goal and `p_correct` then concern that answer.
+        `prediction`. The goal and `p_correct` then concern that answer. A regressor's
+        is the model's, corrected by the targets that `update` has had.
 
     Raises:
       ValueError: If there are too few rows; the message says how many are needed. Or
@@ -185,19 +189,24 @@ def _chain(
         halved = f"Half of the held-out rows {what}. Of the rest: "
         raise InputError(f"{halved * bool(roles.searching.any())}{error}") from None
 
-    # Fit what labels add
+    # Fit what labels add, and make room for those that come back
     fewest = conformal.fewest_rows(min(request.keep, DEFAULT_KEEP))
     check.check_label_counts(held_out.known[used], rule, fewest)
-    labelled = _labelled(detector, rows, held_out, roles, found, logs, fewest)
-
-    # Make room for the labels that come back
-    feedback = None
-    if isinstance(labelled, labels.ClassCalibration):
-        assert held_out.labels is not None
-        adjusted = chosen._replace(scores=chosen.scores._replace(raw=scores))
+    adjusted = chosen._replace(scores=chosen.scores._replace(raw=scores))
+    labelled: labels.ClassCalibration | targets.ScaledErrors | None = None
+    feedback: Feedback | Tracking | None = None
+    if held_out.labels is not None:
+        labelled = labels.fit(method.output, held_out, roles, found, logs, fewest)
         known = logs[used], held_out.labels[used], rule, thresholds
         room = points.shape[1], _stamp(detector, held_out, request)
         feedback = following.started(method.output, labelled, adjusted, *known, *room)
+    elif held_out.errors is not None:
+        expected = _expected(detector, rows, found)
+        labelled = targets.fit(held_out, roles, expected, fewest)
+        sizes = np.asarray(expected.sizes(labelled.weights))
+        errors = held_out.errors[used], sizes[used], labelled.limits
+        room = points.shape[1], _stamp(detector, held_out, request)
+        feedback = tracking.started(adjusted, *errors, rule, thresholds.least, *room)
 
     # Sum the rows up, without the penalties for clusters and for `OTHER`
     if adaptation is not None or has_marks:
@@ -273,21 +282,9 @@ def _rule(
     return Rule(request, cells, cell, labelled, wrong, rejects_novel)
 
 
-def _labelled(
-    detector: Detector,
-    rows: Rows,
-    held_out: HeldOut,
-    roles: Roles,
-    found: Evaluation,
-    logs: np.ndarray,
-    fewest: int,
-) -> labels.ClassCalibration | targets.ScaledErrors | None:
-    if held_out.labels is not None:
-        return labels.fit(detector.method.output, held_out, roles, found, logs, fewest)
-    if held_out.errors is None:
-        return None
+def _expected(detector: Detector, rows: Rows, found: Evaluation) -> Estimates:
+    """A regressor's estimates of its errors' sizes, on the host."""
     own = rows.scale, rows.quantiles
     own = jax.tree.map(lambda x: checks.as_float32(to_host(x)), own)
     with jax.set_mesh(None):
-        expected = jax.tree.map(np.asarray, estimates(detector, found, *own))
-    return targets.fit(held_out, roles, expected, fewest)
+        return jax.tree.map(np.asarray, estimates(detector, found, *own))

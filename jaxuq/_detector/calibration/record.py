@@ -16,6 +16,7 @@ from jaxuq._detector.calibration.request import Request
 from jaxuq._detector.calibration.split import Sizes
 from jaxuq._detector.calibration.targets import ScaledErrors
 from jaxuq._detector.feedback.record import Feedback
+from jaxuq._detector.tracking.record import Tracking
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +44,7 @@ class Calibration:
     thresholds: Thresholds
     labelled: ClassCalibration | ScaledErrors | None
     profile: Profile | None
-    feedback: Feedback | None = None
+    feedback: Feedback | Tracking | None = None
 
     @property
     def rows(self) -> int:

@@ -51,7 +51,7 @@ class ScaledErrors(NamedTuple):
     limits: Array | None = None
 
 
-def _on_side(sides: np.ndarray, errors: np.ndarray) -> np.ndarray:
+def on_side(sides: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """Of `[*errors.shape, 2]`, the value for the side that each error is on."""
     return np.where(errors > 0, sides[..., 1], sides[..., 0])
 
@@ -65,7 +65,7 @@ def laplace_weights(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """
     used, weights = terms.any((0, 1)), np.zeros(terms.shape[2])
     terms = terms[..., used].astype(np.float64)
-    own, both = _on_side(terms.swapaxes(1, 2), errors[:, None]), terms.mean(1)
+    own, both = on_side(terms.swapaxes(1, 2), errors[:, None]), terms.mean(1)
     sizes = np.abs(errors) + _LEAST_ERROR * np.abs(errors).mean()
     found = sizes.mean() / both.mean(0) / used.sum()
     for _ in range(_STEPS):
@@ -127,11 +127,11 @@ def _warn_of_sparse(counts: np.ndarray) -> None:
             )
 
 
-def _limits(expected: Estimates, errors: np.ndarray) -> np.ndarray | None:
-    """The method's, without those that a held-out target passes."""
-    if (limits := expected.limits) is None:
+def unpassed(limits: Array | None, targets: Array) -> np.ndarray | None:
+    """The `limits`, without those that one of the `targets` passes."""
+    if limits is None:
         return None
-    targets = (expected.predictions + errors).astype(np.float32)
+    targets = targets.astype(np.float32)
     passed = np.stack([targets < limits[:, 0], targets > limits[:, 1]], 2).any(0)
     return np.where(passed, np.float32([-np.inf, np.inf]), limits)
 
@@ -156,7 +156,7 @@ def fit(
     weights = np.array([_weights(terms[x, k], errors[x, k]) for k, x in chosen], "f4")
 
     # A row that cannot be scored has infinite ends, so is covered at any quantile.
-    sizes = _on_side(np.asarray(expected.sizes(weights)), errors)
+    sizes = on_side(np.asarray(expected.sizes(weights)), errors)
     scaled, used = np.where(scored, errors / sizes, 0), known & ~tuning
     _warn_of_sparse(used.sum(0))
     whole = np.asarray(used.all(1, keepdims=True))
@@ -169,5 +169,5 @@ def fit(
         totals,
         signed=_ranked(scaled, used, cells, fewest),
         joint_sides=_ranked(odds[:, 1:], whole.repeat(2, 1), cells, fewest),
-        limits=_limits(expected, errors),
+        limits=unpassed(expected.limits, expected.predictions + errors),
     )

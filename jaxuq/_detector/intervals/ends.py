@@ -1,7 +1,7 @@
 """`interval`: the ends around each prediction."""
 
 from fractions import Fraction
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,17 @@ from jaxuq._detector import path
 from jaxuq._detector.calibration.targets import MARGIN, ScaledErrors
 from jaxuq._detector.detector import Detector, check_groups
 from jaxuq._detector.evaluation import Evaluation
+from jaxuq._detector.intervals.placing import Side, placed
 from jaxuq._detector.intervals.scale import estimates
-from jaxuq._detector.scoring import judge
+from jaxuq._detector.scoring import as_calibrated, points
+from jaxuq._detector.tracking import judging, learner
+from jaxuq._detector.tracking.record import Tracking
 from jaxuq._kinds.output import NO_INTERVALS
 from jaxuq._numerics import conformal
 
-Side = Literal["both", "lower", "upper"]
-_TAIL_ROWS = 10  # With fewer beyond each end, one factor for both is the less noisy.
-_SNAP = 0.05  # Of the width. Saved detectors are scored with both.
+# With fewer beyond each end, one factor for both is the less noisy. Saved detectors are
+# scored with this.
+_TAIL_ROWS = 10
 
 
 def interval(
@@ -46,6 +49,9 @@ def interval(
 
     For novel rows they tend to the spread of the targets, but nothing is promised. A
     row that cannot be scored gets infinite ends.
+
+    After `update`, the coverage holds over time instead, under any drift. The ends then
+    lie around the corrected prediction, which the guard gives if it is to `amend`.
 
     Args:
       detector: A `LatentRegression`, calibrated with the held-out targets as `labels`.
@@ -180,35 +186,32 @@ def factors(
     return jnp.where(enough[..., None], own, shared)
 
 
-def placed(
-    predictions: Array, sizes: Array, factors: Array, limits: Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """The low and high ends, which are infinite unless size and factor are finite.
-
-    An end that passes a limit, or all but reaches it, is put there, since many targets
-    may be. A limit does not cut an interval that lies wholly beyond it.
-    """
-    sizes = jnp.where(factors < 0, sizes[..., ::-1], sizes)
-    below, above = jnp.unstack(factors * sizes, axis=2)
-    low, high = jnp.asarray(predictions - below), jnp.asarray(predictions + above)
-    if limits is not None:
-        least, most = limits[None, :, 0], limits[None, :, 1]
-        within = (high >= least) & (low <= most)
-        near = _SNAP * jnp.nan_to_num(high - low, posinf=0)
-        low = jnp.where(within & (low < least + near), least, low)
-        high = jnp.where(within & (high > most - near), most, high)
-    low = jnp.where(jnp.isfinite(below), low, -jnp.inf)
-    return low, jnp.where(jnp.isfinite(above), high, jnp.inf)
-
-
 def _ends(
     detector: Detector, rows: path.Rows, coverage: float, side: Side, joint: bool
-) -> tuple[jax.Array, jax.Array]:
-    found, errors = judge(detector, rows), scaled_errors(detector)
+) -> tuple[Array, Array]:
+    found, errors = as_calibrated(detector, rows), scaled_errors(detector)
     assert detector._calibration is not None
+    tracking, where = detector._calibration.feedback, points(detector, rows)
     cell = detector._calibration.cell(rows.groups, found.predicted_class)
     each = factors(errors, cell, coverage, side, joint)
     unbounded = np.array([[[side == "upper", side == "lower"]]])
     each = jnp.where(unbounded, jnp.inf, each)
     sizes = error_sizes(detector, found, rows)
-    return placed(found.verdict.prediction, sizes, each, errors.limits)
+
+    def calibrated() -> tuple[Array, Array]:
+        return placed(found.verdict.prediction, sizes, each, errors.limits)
+
+    if not isinstance(tracking, Tracking):
+        return calibrated()
+
+    def followed() -> tuple[Array, Array]:
+        read = judging.evidence(tracking, found, where, cell, sizes)
+        learnt = tracking.levels.factors(read.cell, coverage, side, joint)
+        return placed(
+            learner.centres(tracking.learner, read),
+            learner.sizes(tracking.learner, read),
+            jnp.where(jnp.isfinite(each), learnt, each),
+            tracking.limits,
+        )
+
+    return jax.lax.cond(tracking.seen > 0, followed, calibrated)

@@ -1,0 +1,1 @@
+"""What a regressor learns from the targets that come back."""
