@@ -39,11 +39,11 @@ class Columns(Pairs):
     def losses(
         self, labels: np.ndarray, answers: np.ndarray | None = None
     ) -> np.ndarray:
-        """Where other `labels` have a gap that ours lack, the loss is as with ours."""
+        """Where other `labels` have a gap that ours lack, it has its column's mean."""
         errors = np.abs(labels - (self.answers if answers is None else answers))
-        own = np.abs(self.labels - self.answers)
-        errors = np.where(np.isnan(errors + own), own, errors)
-        return np.nansum(errors / self.units, 1)
+        means = np.ma.masked_invalid(errors).mean(0).filled(0)
+        errors = np.where(np.isnan(errors), means, errors)
+        return np.sum(errors / self.units, 1, where=~np.isnan(self.labels))
 
     def correlations(self, rows: np.ndarray) -> np.ndarray:
         """Of each column of labels with each of the answers, in these `rows`."""

@@ -13,8 +13,8 @@ from jaxuq._kinds.agreement.columns import Columns
 
 _MOST_OUTPUTS = 512  # That are tested
 _FEWEST_FOR_UNITS = 16
-# In deviations. A change of regime can bias a model by several, but hardly by ten.
-_BIASED, _FAR_ORIGIN = 3, 10
+# In deviations. A change of regime can bias a model by several, but hardly by fifteen.
+_BIASED, _FAR_ORIGIN = 3, 15
 _FAR_SCALE = 3  # As a factor
 _LEAST_GAIN = 1.2  # By which other units must divide the squared error.
 _AGREEING_SIZES = 3  # Standard errors of a correlation
@@ -53,7 +53,7 @@ class _Targets(Columns):
                     f"The targets of output {k} are about {sizes}, so they seem to be "
                     "in other units. Undo any standardisation of the predictions, or "
                     "apply it to the targets too. If instead the data have changed "
-                    "this much, train the model again."
+                    "this much, train the model again, or follow it with jaxuq.update."
                 )
                 # Two numbers, from all rows, are too few to fit them by luck.
                 yield Rearrangement(self.losses(self.labels, converted), message, rows)
@@ -85,9 +85,10 @@ def _other_units(y: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, str] | None:
     mends &= np.square(y - f).mean() > _LEAST_GAIN * np.square(y - rescaled).mean()
     is_standard = np.any((np.abs(centres) < 0.5) & (spreads > 0.3) & (spreads < 1.3))
     is_scaled = not 1 / _FAR_SCALE < scale < _FAR_SCALE
-    if offset > _FAR_ORIGIN or (
-        is_scaled and (mends or (is_standard and offset > _BIASED))
-    ):
+    # A weak model's predictions vary less than the targets, in the same units.
+    is_steep = scale < 1 or scale * np.corrcoef(y, f)[0, 1] > _FAR_SCALE
+    is_undone = is_standard and is_steep and offset > _BIASED
+    if offset > _FAR_ORIGIN or (is_scaled and (mends or is_undone)):
         return rescaled, (
             f"{centres[0]:.4g} ± {spreads[0]:.3g}, but its predictions are "
             f"{centres[1]:.4g} ± {spreads[1]:.3g}"
