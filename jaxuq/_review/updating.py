@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import stats
 
 from jaxuq._core import checks
 from jaxuq._core.sharding import check_on_host, to_host
@@ -19,7 +20,9 @@ from jaxuq._review.labels import Returned, contents_of, returned, standing_for
 from jaxuq._review.reviewing import Contents, Review, calibration_of
 
 _MOST_NOISE = 0.25
-_FEWEST_SKIPPED = 10  # Audits without a label, in one review, that cannot be chance
+# Audits without a label are named if there are so many in one review, and if random
+# gaps would leave just those with at most this probability.
+_FEWEST_SKIPPED, _BY_CHANCE = 10, 1e-3
 
 
 def with_feedback(detector: Detector, feedback: Feedback | Tracking) -> Detector:
@@ -39,7 +42,9 @@ def with_feedback(detector: Detector, feedback: Feedback | Tracking) -> Detector
 
 def _warn_of_skipped_audits(review: Contents, given: np.ndarray) -> None:
     audited = np.asarray(review.judged.accepted)
-    if audited.sum() >= _FEWEST_SKIPPED and given.any() and not given[audited].any():
+    if audited.sum() < _FEWEST_SKIPPED or given[audited].any():
+        return
+    if stats.hypergeom.pmf(0, len(given), audited.sum(), given.sum()) < _BY_CHANCE:
         checks.warn(
             f"None of this review's {audited.sum()} accepted rows has a label, so the "
             "error rate among them is not followed. Label those too."

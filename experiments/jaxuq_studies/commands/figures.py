@@ -13,6 +13,7 @@ from jaxuq_studies.regression import figures as regression_figures
 from jaxuq_studies.regression import materials_figures
 from jaxuq_studies.reporting import results
 from jaxuq_studies.stream import figures as stream_figures
+from jaxuq_studies.stream import regressor_figures
 
 ARGUMENTS = "RESULTS.csv"
 
@@ -23,6 +24,7 @@ _STUDIES = {
     "active": active_figures,
     "facts": facts_figures,
     "stream": stream_figures,
+    "bikes": regressor_figures,
 }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +16,13 @@ from jaxuq_studies.compare.problems import pretrained
 from jaxuq_studies.files import expanded
 from jaxuq_studies.models import minilm
 from jaxuq_studies.reporting import results
-from jaxuq_studies.stream import classifiers, figures, problems
+from jaxuq_studies.stream import (
+    classifiers,
+    figures,
+    problems,
+    regressor_figures,
+    regressors,
+)
 
 ARGUMENTS = ""
 
@@ -28,12 +34,13 @@ def define(values: flags.FlagValues) -> None:
     texts = {
         "streams": (
             None,
-            f"Any of {', '.join(_STREAMS)}, or all. By default the spoken digits in "
-            "both orders, and each stream whose file is given.",
+            f"Any of {', '.join(_STREAMS)}, or all of those, and bikes. By default the "
+            "spoken digits in both orders, and each stream whose file is given.",
         ),
         "methods": (",".join(classifiers.METHODS), "The guards of classifiers."),
         "electricity": (None, "The CSV of the stream electricity."),
         "weather": (None, "The CSV of the stream weather."),
+        "bikes": (None, "The CSV of the stream bikes, which is a regressor's."),
         "minilm": (minilm.NAME, "For banking: a name on the hub, or a folder."),
         "out": ("results/stream", "The folder for the results."),
     }
@@ -45,9 +52,22 @@ def define(values: flags.FlagValues) -> None:
 
 def _names(values: flags.FlagValues) -> list[str]:
     if values.streams is None:
-        return [*_SHIPPED, *(x for x in problems.TABLES if values[x].value)]
-    chosen = values.parse_choices("streams", values.streams, [*_STREAMS, "all"])
-    return [*(_STREAMS if "all" in chosen else chosen)]
+        return [*_SHIPPED, *(x for x in (*problems.TABLES, "bikes") if values[x].value)]
+    chosen = values.parse_choices(
+        "streams", values.streams, [*_STREAMS, "bikes", "all"]
+    )
+    if "all" not in chosen:
+        return [*chosen]
+    return [*_STREAMS, *["bikes"] * bool(values.bikes or "bikes" in chosen)]
+
+
+def _file(values: flags.FlagValues, name: str) -> Path:
+    if not (path := values[name].value):
+        raise InputError(
+            f"The stream {name} does not ship with jaxuq. Give --{name}=FILE, which "
+            "docs/stream.md describes."
+        )
+    return expanded(path)
 
 
 def _source(values: flags.FlagValues, name: str) -> Callable[[int], problems.Stream]:
@@ -58,22 +78,17 @@ def _source(values: flags.FlagValues, name: str) -> Callable[[int], problems.Str
         library = pretrained.Library(expanded(values.out), minilm=values.minilm)
         library.check([name])
         return functools.partial(problems.banking, library)
-    if not (path := values[name].value):
-        raise InputError(
-            f"The stream {name} does not ship with jaxuq. Give --{name}=FILE, which "
-            "docs/stream.md describes."
-        )
-    return problems.table(name, expanded(path))
+    return problems.table(name, _file(values, name))
 
 
-def run(values: flags.FlagValues, paths: list[Path]) -> None:
-    say, seeds = progress(), seeded.seeds(values)
-    methods = values.parse_choices("methods", values.methods, classifiers.METHODS)
-    results.check_writable(expanded(values.out))
-    sources = {name: _source(values, name) for name in _names(values)}
-
+def _run_classifiers(
+    values: flags.FlagValues,
+    sources: dict[str, Callable[[int], problems.Stream]],
+    methods: Sequence[str],
+    say: Callable[[str], None],
+) -> None:
     rows: list[dict[str, object]] = []
-    for name, seed in itertools.product(sources, seeds):
+    for name, seed in itertools.product(sources, seeded.seeds(values)):
         stream = sources[name](seed)
         default = jaxuq.fit(*stream.train)
         for method in methods:
@@ -82,3 +97,28 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
             rows += [place | {"max_error": stream.max_error} | x for x in batches]
         say(f"{name}, seed {seed} done")
     seeded.conclude(values, pd.DataFrame(rows), "stream", figures, [*sources], say)
+
+
+def _run_bikes(
+    values: flags.FlagValues, series: regressors.Series, say: Callable[[str], None]
+) -> None:
+    parts, peers = list[pd.DataFrame](), regressors.peers()
+    if "mapie" not in peers:
+        say("bikes runs without MAPIE, which is not installed")
+    for seed in seeded.seeds(values):
+        parts += regressors.run(series, seed)
+        say(f"bikes, seed {seed} done")
+    rows, data = pd.concat(parts, ignore_index=True), {"peers": peers}
+    seeded.conclude(values, rows, "stream_bikes", regressor_figures, data, say, "bikes")
+
+
+def run(values: flags.FlagValues, paths: list[Path]) -> None:
+    say, names = progress(), _names(values)
+    methods = values.parse_choices("methods", values.methods, classifiers.METHODS)
+    results.check_writable(expanded(values.out))
+    sources = {name: _source(values, name) for name in names if name != "bikes"}
+    series = regressors.bikes(_file(values, "bikes")) if "bikes" in names else None
+    if sources:
+        _run_classifiers(values, sources, methods, say)
+    if series is not None:
+        _run_bikes(values, series, say)
