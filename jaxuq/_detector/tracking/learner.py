@@ -27,7 +27,9 @@ _CODE_AXES, _CODE_LENGTH = 16, 0.85
 _SHIFTS = Prior(np.full(EXPERTS, 1 / EXPERTS), np.full(EXPERTS, 10.0))
 _SIZES = Prior(np.r_[_SHIFTS.mean, [0] * 4], np.r_[_SHIFTS.precisions, [5] * 4])
 _SHIFTS_HALF_LIFE, _SIZES_HALF_LIFE, _SURPRISE_HORIZON = 1000, 300, 32  # In targets
-_OUTLIER = 8  # The largest scaled error that the memory takes
+# Scaled errors are cut to these for the memory, where one row can sway its neighbours,
+# and for the stack of sizes, which must follow a sudden change.
+_OUTLIER, _WILD = 4, 30
 _GAUSSIAN_VARIANCE, _DEGREES = np.pi / 2, 3  # Of scaled errors, and of their tails
 _MOST_DEVIATIONS, _SURPRISING = 3, 4  # Of one target, and of the latest ones together
 
@@ -145,31 +147,33 @@ def taught(
     centre, size = centres(learner, rows), np.asarray(sizes(learner, rows), float)
     errors = np.where(known, targets.astype(float) - centre, 0)
     weights, counts = known * weights[:, None], totals(known, cell, len(usual.units))
+    shift, own_size = np.asarray(centre - rows.predictions), on_side(size, errors)
+    log_factor = on_side(np.asarray(_log_factors(learner, rows)), errors)
+
+    def step(most: float) -> np.ndarray:
+        """Towards the log factor under which scaled errors are as held-out ones."""
+        scaled = (errors / own_size).clip(-most, most)
+        return log_sizes(scaled) - on_side(usual.log_means[None], errors)
 
     # One step towards the likeliest shift, if errors have Student's distribution
-    shift, own_size = np.asarray(centre - rows.predictions), on_side(size, errors)
     variances = _GAUSSIAN_VARIANCE * size.prod(2) + errors**2 / _DEGREES
     inputs = np.asarray(_shift_inputs(usual, rows), float)
     lesson = cell, inputs, shift + errors, weights / variances
     kept = 0.5 ** (counts / _SHIFTS_HALF_LIFE)
     shifts = stack.taught(learner.shifts, _SHIFTS, kept, *lesson)
-    residuals = shift + errors.clip(-_OUTLIER * own_size, _OUTLIER * own_size)
-    residuals /= usual.rough_sizes(rows.predictions, cell)
 
-    # Likewise towards the factor under which scaled errors are as the held-out ones
-    steps = log_sizes(errors / own_size) - on_side(usual.log_means[None], errors)
-    deviations = steps / np.sqrt(usual.log_variances)
+    deviations = step(_WILD) / np.sqrt(usual.log_variances)
     deviations = known * deviations.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
     deviations = totals(deviations, cell, len(counts))
     surprise, excess = _surprised(learner.surprise, deviations, counts)
-    logs = on_side(np.asarray(_log_factors(learner, rows)), errors) + steps
     sides = np.asarray(_size_inputs(usual, rows), float).swapaxes(2, 3)
     inputs = on_side(sides, errors[..., None])
-    lesson = cell, inputs, logs, weights / usual.log_variances
+    lesson = cell, inputs, log_factor + step(_WILD), weights / usual.log_variances
     kept = 0.5 ** (counts / _SIZES_HALF_LIFE) * np.exp(-excess / 2)
     log_factors = stack.taught(learner.log_factors, _SIZES, kept, *lesson)
 
-    learner = learner._replace(
-        shifts=shifts, log_factors=log_factors, surprise=surprise
-    )
-    return learner, np.where(np.tile(known, 2), np.c_[residuals, logs], np.nan)
+    residuals = shift + errors.clip(-_OUTLIER * own_size, _OUTLIER * own_size)
+    residuals /= usual.rough_sizes(rows.predictions, cell)
+    columns = np.c_[residuals, log_factor + step(_OUTLIER)]
+    learnt = learner._replace(shifts=shifts, log_factors=log_factors, surprise=surprise)
+    return learnt, np.where(np.tile(known, 2), columns, np.nan)
