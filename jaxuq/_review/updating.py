@@ -56,21 +56,24 @@ def _classifier(
 ) -> Detector:
     calibration, output = calibration_of(detector), detector.method.output
     feedback, others = jax.tree.map(to_host, (calibration.feedback, detector._others))
-    judged, chances, request = review.judged, review.chances, calibration.request
-    entries, new, is_first = ledger.entered(feedback.ledger, review.id[0], labels.given)
+    judged, request = review.judged, calibration.request
+    chances, review_id = np.asarray(review.chances), int(review.id[0])
+    entries, new, is_first = ledger.entered(feedback.ledger, review_id, labels.given)
     if not (is_first or new.any()):
         return detector
     reviewed, is_learnt = judged.details, new & judged.valid
     weights = following.weights(chances)
     if others is not None and not others.is_active:
         weights *= ~labels.other  # The first marks explain their own rows.
-    keys = ledger.keys(review.id[0], len(new))
+    keys = ledger.keys(review_id, len(new))
     lesson = Lesson(keys, labels.labels, labels.other, weights, noise)
 
     if feedback.debt is not None:
         counts = new & (judged.cell < calibration.cells)
         wrong = (~lesson.agrees(reviewed.answers) - noise) / (1 - 2 * noise)
-        rows = (x[counts] for x in (judged.cell, chances, judged.accepted, wrong))
+        columns = judged.cell, chances, judged.accepted, wrong
+        rows = (np.asarray(x)[counts] for x in columns)
+        assert request.max_error is not None
         owed = debt.charged(feedback.debt, request.max_error, *rows)
         feedback = feedback._replace(debt=owed)
     if others is not None:
@@ -90,21 +93,19 @@ def _classifier(
 def _regressor(detector: Detector, review: Contents, targets: np.ndarray) -> Detector:
     calibration, judged = calibration_of(detector), review.judged
     feedback, given = jax.tree.map(to_host, calibration.feedback), ~np.isnan(targets)
-    entries, new, is_first = ledger.entered(feedback.ledger, review.id[0], given)
+    chances, review_id = np.asarray(review.chances), int(review.id[0])
+    entries, new, is_first = ledger.entered(feedback.ledger, review_id, given)
     if not (is_first or new.any()):
         return detector
-    counts = judged.valid & (judged.cell < calibration.cells)
+    counts = np.asarray(judged.valid & (judged.cell < calibration.cells))
     if is_first:
-        rows = judged.details, counts / review.chances
+        rows = judged.details, counts / chances
         feedback = tracking.counted(feedback, calibration.request, *rows)
     new &= counts[:, None] & np.isfinite(judged.details.sizes).all(2)
     if len(chosen := np.flatnonzero(new.any(1))):
         assert review.levels is not None
-        keys, targets = (
-            ledger.keys(review.id[0], len(new)),
-            np.where(new, targets, np.nan),
-        )
-        lesson = tracking.Lesson(judged.details, keys, targets, review.chances)
+        keys, targets = ledger.keys(review_id, len(new)), np.where(new, targets, np.nan)
+        lesson = tracking.Lesson(judged.details, keys, targets, chances)
         lesson = jax.tree.map(lambda x: x[chosen], lesson)
         feedback = tracking.taught(feedback, lesson, review.levels, not review.seen[0])
     return with_feedback(detector, feedback._replace(ledger=entries))

@@ -2,7 +2,7 @@
 
 import importlib.util
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ _COLUMNS = {
     "cnt": "count",
 }
 # Each peer gets the best of these settings, in hindsight.
-_PEERS = {
+_PEERS: dict[str, tuple[Callable[..., trackers.Ends], list[tuple[float, float]]]] = {
     "aci": (trackers.aci, [*itertools.product((0.001, 0.005, 0.02), (300, 1250))]),
     "pid": (
         trackers.pid,
@@ -94,15 +94,13 @@ def _at_its_best(
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `_ours`, for a peer and at one coverage."""
     held_out = (stream.held_out.labels - stream.held_out.activations.logits)[:, 0]
-    predictions, y = (
-        stream.traffic.activations.logits[:, 0],
-        stream.traffic.labels[:, 0],
-    )
+    predictions = np.asarray(stream.traffic.activations.logits)[:, 0]
+    y = stream.traffic.labels[:, 0]
     errors, (peer, settings) = returned[:, 0] - predictions, _PEERS[name]
     batches = [trackers.Batch(errors[x], hours[x]) for x in _batches(len(y))]
     tried = (predictions + np.hstack([*peer(held_out, batches, *x)]) for x in settings)
-    best = min(tried, key=lambda ends: interval_scores(*ends, y).mean())
-    return np.asarray(predictions), best[None]
+    best = min(tried, key=lambda ends: interval_scores(ends[0], ends[1], y).mean())
+    return predictions, best[None]
 
 
 def _blocks(answers: np.ndarray, ends: np.ndarray, y: np.ndarray) -> pd.DataFrame:
@@ -110,7 +108,7 @@ def _blocks(answers: np.ndarray, ends: np.ndarray, y: np.ndarray) -> pd.DataFram
     covered, names = (ends[:, 0] <= y) & (y <= ends[:, 1]), OTHER_COVERAGES
     rows = pd.DataFrame(
         {
-            "score": interval_scores(*ends[0], y),
+            "score": interval_scores(ends[0, 0], ends[0, 1], y),
             "error": np.abs(y - answers),
             "coverage": covered[0],
         }

@@ -192,7 +192,7 @@ def _chain(
     # Fit what labels add, and make room for those that come back
     fewest = conformal.fewest_rows(min(request.keep, DEFAULT_KEEP))
     check.check_label_counts(held_out.known[used], rule, fewest)
-    adjusted = chosen._replace(scores=chosen.scores._replace(raw=scores))
+    adjusted = chosen._replace(scores=chosen.scores._replace(raw=scores))  # type: ignore[arg-type]
     labelled: labels.ClassCalibration | targets.ScaledErrors | None = None
     feedback: Feedback | Tracking | None = None
     if held_out.labels is not None:

@@ -133,7 +133,7 @@ def unpassed(limits: Array | None, targets: Array) -> np.ndarray | None:
         return None
     targets = targets.astype(np.float32)
     passed = np.stack([targets < limits[:, 0], targets > limits[:, 1]], 2).any(0)
-    return np.where(passed, np.float32([-np.inf, np.inf]), limits)
+    return np.where(passed, np.array([-np.inf, np.inf], np.float32), limits)
 
 
 def fit(

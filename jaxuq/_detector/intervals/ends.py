@@ -188,7 +188,7 @@ def factors(
 
 def _ends(
     detector: Detector, rows: path.Rows, coverage: float, side: Side, joint: bool
-) -> tuple[Array, Array]:
+) -> tuple[jax.Array, jax.Array]:
     found, errors = as_calibrated(detector, rows), scaled_errors(detector)
     assert detector._calibration is not None
     tracking, where = detector._calibration.feedback, points(detector, rows)
@@ -202,7 +202,7 @@ def _ends(
         return placed(found.verdict.prediction, sizes, each, errors.limits)
 
     if not isinstance(tracking, Tracking):
-        return calibrated()
+        return jax.tree.map(jnp.asarray, calibrated())
 
     def followed() -> tuple[Array, Array]:
         read = judging.evidence(tracking, found, where, cell, sizes)

@@ -167,8 +167,8 @@ def taught(
     if proven is not None:
         predictions = np.asarray(rows.evidence.predictions)
         right = proofs.are_right(norms, predictions, cell, targets - rows.answers)
-        tried = is_first & rows.unfamiliar
-        proven = proofs.taught(proven, rows.evidence.points[tried], right[tried])
+        tried, points = is_first & rows.unfamiliar, np.asarray(rows.evidence.points)
+        proven = proofs.taught(proven, points[tried], right[tried])
     return tracking._replace(
         # Full weights would leave the regressions to a few audits.
         learner=_learnt(tracking.learner, lesson, np.sqrt(weights), is_early),

@@ -53,7 +53,7 @@ def _corrected(
     """
     assert detector._calibration is not None
     tracking, valid, scores = _tracking(detector), found.valid, found.scores
-    proven = jnp.zeros_like(scores.raw)
+    proven: Array = jnp.zeros_like(scores.raw)
     if tracking.proofs is not None:
         proven = map_blocks(tracking.proofs.proven, rows.points, _BLOCK)
     junk, novel = (x & (proven < 0.5) for x in (found.junk, found.novel))

@@ -135,6 +135,11 @@ def _surprised(
     return np.array([kept, variance], np.float32), np.abs(total - kept) / spread
 
 
+def _errors(learner: Learner, rows: Evidence, targets: np.ndarray) -> np.ndarray:
+    """From the centres, or 0 in a gap."""
+    return np.nan_to_num(targets.astype(float) - np.asarray(centres(learner, rows)))
+
+
 def taught(
     learner: Learner, rows: Evidence, targets: np.ndarray, weights: np.ndarray
 ) -> tuple[Learner, np.ndarray]:
@@ -144,36 +149,41 @@ def taught(
     sizes forgets the rows before, since waiting for them to fade costs many misses.
     """
     usual, cell, known = learner.usual, np.asarray(rows.cell), ~np.isnan(targets)
-    centre, size = centres(learner, rows), np.asarray(sizes(learner, rows), float)
-    errors = np.where(known, targets.astype(float) - centre, 0)
     weights, counts = known * weights[:, None], totals(known, cell, len(usual.units))
-    shift, own_size = np.asarray(centre - rows.predictions), on_side(size, errors)
-    log_factor = on_side(np.asarray(_log_factors(learner, rows)), errors)
-
-    def step(most: float) -> np.ndarray:
-        """Towards the log factor under which scaled errors are as held-out ones."""
-        scaled = (errors / own_size).clip(-most, most)
-        return log_sizes(scaled) - on_side(usual.log_means[None], errors)
+    size = np.asarray(sizes(learner, rows), float)
+    residuals = np.nan_to_num(targets.astype(float) - np.asarray(rows.predictions))
 
     # One step towards the likeliest shift, if errors have Student's distribution
+    errors = _errors(learner, rows, targets)
     variances = _GAUSSIAN_VARIANCE * size.prod(2) + errors**2 / _DEGREES
     inputs = np.asarray(_shift_inputs(usual, rows), float)
-    lesson = cell, inputs, shift + errors, weights / variances
+    lesson = cell, inputs, residuals, weights / variances
     kept = 0.5 ** (counts / _SHIFTS_HALF_LIFE)
-    shifts = stack.taught(learner.shifts, _SHIFTS, kept, *lesson)
+    learner = learner._replace(
+        shifts=stack.taught(learner.shifts, _SHIFTS, kept, *lesson)
+    )
 
-    deviations = step(_WILD) / np.sqrt(usual.log_variances)
+    # And one towards the factor under which the errors left are as the held-out ones
+    errors = _errors(learner, rows, targets)
+    own_size = on_side(size, errors)
+    log_factor = on_side(np.asarray(_log_factors(learner, rows)), errors)
+    means = on_side(np.asarray(usual.log_means)[None], errors)
+    cut, wild = ((errors / own_size).clip(-x, x) for x in (_OUTLIER, _WILD))
+    deviations = (log_sizes(wild) - means) / np.sqrt(usual.log_variances)
     deviations = known * deviations.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
     deviations = totals(deviations, cell, len(counts))
     surprise, excess = _surprised(learner.surprise, deviations, counts)
     sides = np.asarray(_size_inputs(usual, rows), float).swapaxes(2, 3)
-    inputs = on_side(sides, errors[..., None])
-    lesson = cell, inputs, log_factor + step(_WILD), weights / usual.log_variances
+    inputs, logs = (
+        on_side(sides, errors[..., None]),
+        log_factor + log_sizes(wild) - means,
+    )
+    lesson = cell, inputs, logs, weights / np.asarray(usual.log_variances)
     kept = 0.5 ** (counts / _SIZES_HALF_LIFE) * np.exp(-excess / 2)
     log_factors = stack.taught(learner.log_factors, _SIZES, kept, *lesson)
 
-    residuals = shift + errors.clip(-_OUTLIER * own_size, _OUTLIER * own_size)
-    residuals /= usual.rough_sizes(rows.predictions, cell)
-    columns = np.c_[residuals, log_factor + step(_OUTLIER)]
-    learnt = learner._replace(shifts=shifts, log_factors=log_factors, surprise=surprise)
-    return learnt, np.where(np.tile(known, 2), columns, np.nan)
+    shift = np.asarray(centres(learner, rows) - rows.predictions)
+    residuals = (shift + cut * own_size) / usual.rough_sizes(rows.predictions, cell)
+    columns = np.c_[residuals, log_factor + log_sizes(cut) - means]
+    learner = learner._replace(log_factors=log_factors, surprise=surprise)
+    return learner, np.where(np.tile(known, 2), columns, np.nan)

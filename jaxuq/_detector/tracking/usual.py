@@ -76,7 +76,7 @@ def _of_output(
 
     some = slice(None, None, -(-len(errors) // _MOST_ROWS))
     terms = _distances(predictions[some, None], span[None]).repeat(2, axis=1)
-    slopes = laplace_weights(terms, sizes[some].mean(1))
+    slopes = laplace_weights(np.asarray(terms), sizes[some].mean(1))
     slopes[0] += _LEAST_SIZE * np.median(sizes)
 
     logs, side = log_sizes(ratios / units[cell]), (errors > 0).astype(int)

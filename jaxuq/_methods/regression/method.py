@@ -50,7 +50,7 @@ class State(NamedTuple):
         )
         log_distances = placed.log_distances(squared)
         found = self.familiarity.scores(rows.layers, placed, log_distances)
-        overflowed = abs(rows.logits) / self.errors.guess_error[None] > LARGEST_NORM
+        overflowed = jnp.abs(rows.logits) / self.errors.guess_error[None] > LARGEST_NORM
         return found._replace(
             raw=jnp.where(overflowed.any(1), -jnp.inf, found.raw),
             error_terms=self.errors.terms(local, rows.logits, log_distances),
@@ -120,7 +120,7 @@ class LatentRegression(Method):
         object.__setattr__(self, "well_predicted", float(self.well_predicted))
 
     def fit(self, sample: Sample) -> State:
-        magnitudes = large.magnitudes(sample.activations.logits)
+        magnitudes = large.magnitudes(np.asarray(sample.activations.logits))
         loss, held = (
             _losses(sample, magnitudes),
             familiarity.validation_rows(self, sample),
