@@ -1,6 +1,7 @@
 """A detector as one safetensors file. `docs/format.md` describes the format."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -28,6 +29,7 @@ from jaxuq._review.reviewing import Review
 
 FORMAT_VERSION = 5
 _OWN_KEYS = "format", "format_version", "detector", "sha256"
+_MOST_METADATA = 30_000_000  # A header holds it twice, and safetensors allows 100 MB.
 _FOR_ROOM = "Free some memory, or fit a smaller detector, on fewer or narrower layers."
 
 
@@ -63,6 +65,11 @@ def _checked_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
                 f"The entry {key!r} of `metadata` is not valid Unicode. Escape it with "
                 "ascii."
             ) from error
+    if (size := len(json.dumps(dict(metadata)))) > _MOST_METADATA:
+        raise InputError(
+            f"`metadata` takes {size:,} bytes as JSON, and may take "
+            f"{_MOST_METADATA:,}. Keep it in a file of its own, and save that name."
+        )
     return dict(metadata)
 
 
@@ -115,7 +122,7 @@ def save(
     Args:
       detector: A detector, a monitor or a review.
       path: The file to write, in the safetensors format.
-      metadata: Your own text under any keys, such as a checkpoint's name, which
+      metadata: Up to 30 MB of your own text, such as a checkpoint's name, which
         `load_metadata` reads back. It belongs to the file, not to the detector. The
         safetensors header has it too, but for the keys that jaxuq uses there:
         `format`, `format_version`, `detector` and `sha256`.
@@ -274,6 +281,5 @@ def _detector(
     else:
         request = Request(**calibration)._replace(given=tuple(calibration["given"]))
         calibrated = Calibration(request, **fields)
-    return Detector(
-        chosen, signature, state, calibrated, *kept, _amends=calibrated.request.amend
-    )
+    detector = Detector(chosen, signature, state, calibrated, *kept)
+    return dataclasses.replace(detector, _amends=calibrated.request.amend)

@@ -49,7 +49,7 @@ def rate(rows: pd.DataFrame, event: pd.Series, whole: bool = False) -> Rate | No
     if rows.empty:
         return None
     surplus, weights = whole * rows["surplus"].to_numpy(), rows["weight"].to_numpy()
-    rest = estimation._share(~event.to_numpy(), surplus, _ENDLESS * weights, 0)
+    rest = estimation.share(~event.to_numpy(), surplus, _ENDLESS * weights, 0)
     estimate, high, low = (round(1 - x, 9) for x in rest)
     return Rate(estimate, low, high, len(rows))
 

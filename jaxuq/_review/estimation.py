@@ -43,7 +43,7 @@ def _end(mean: float, variance: float, unseen: float, upper: bool) -> float:
     return float(special.betaincinv(mean * size, (1 - mean) * size, level))
 
 
-def _share(right: np.ndarray, p: np.ndarray, rows: np.ndarray, mean_p: float) -> Share:
+def share(right: np.ndarray, p: np.ndarray, rows: np.ndarray, mean_p: float) -> Share:
     """From labels that stand for so many `rows` each, whose `p` have this mean in all.
 
     The sample's share is corrected by how far its own mean `p` is off, with a slope
@@ -78,7 +78,7 @@ def measured(review: Contents, labels: Returned, sides: list[int]) -> Share | No
     if rows := counts[~blind].sum():
         right = agrees(details.answers, labels.labels, labels.other)
         sample = right, details.p_correct, standing_for(review, labels.given)
-        found = _share(*(x[used] for x in sample), expected[~blind].sum() / rows)
+        found = share(*(x[used] for x in sample), expected[~blind].sum() / rows)
         total += rows * np.array(found)
     return Share(*(total / counts.sum()).tolist())
 

@@ -173,3 +173,11 @@ def test_metadata_that_is_not_text(tmp_path, metadata, message):
     with pytest.raises(ValueError, match=message):
         jaxuq.save(jaxuq.load(STORED), tmp_path / "guard", metadata=metadata)
     assert not any(tmp_path.iterdir())
+
+
+def test_metadata_past_the_limit_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(jaxuq.InputError, match="may take 30,000,000"):
+        jaxuq.save(
+            jaxuq.load(STORED), tmp_path / "guard", metadata={"a": "x" * 51_000_000}
+        )
+    assert not [*tmp_path.iterdir()]

@@ -28,6 +28,11 @@ T = TypeVar("T")
 
 _ODDS_HORIZON, _SETS_HORIZON = 400, 500  # In rows of traffic
 _REJECTED_IN_HORIZON = 25  # Under `keep`
+# Under `max_error` the score still rejects its share of the rows, up to this. Labels
+# say nothing of a class that is yet to come, so only the score stops its first rows.
+_MOST_BY_SCORE = 0.2
+_UNFAMILIAR_SHARES = 0.08, 0.12  # Of the traffic: as by chance, and plainly more
+_FAR = 0.5  # An unfamiliarity that hardly any held-out row has
 _STEP = 64  # The most labels that are learnt at once
 _HEAVIEST = 5  # A label's weight in the regression for correctness
 
@@ -99,20 +104,23 @@ def started(
         start(said.odds, valid, _ODDS_HORIZON),
         start(true, known, _SETS_HORIZON),
         histogram.started(true[missable], by_label[missable], cells, _SETS_HORIZON),
+        np.array([histogram.CENTRE], np.float32),
     )
 
     least, owed = np.asarray(thresholds.least), None
-    lowest = np.full(cells, LOWEST, np.float32)
+    lowest, share = (np.full(cells, x, np.float32) for x in (LOWEST, 1 - request.keep))
     if request.max_error is not None:
         accepted = valid & (raw >= least[cell])
         errors = np.bincount(cell, accepted * special.expit(-said.odds), cells)
         rates = errors / np.bincount(cell, accepted, cells).clip(1)
         owed = debt.started(request.max_error, rates)
-        least = np.minimum(least, rule.floors(raw).clip(LOWEST))
+        counts = np.bincount(cell, valid, cells).clip(1)
+        rejected = np.bincount(cell, valid & ~accepted, cells) / counts
+        share = np.maximum(share, rejected.clip(max=_MOST_BY_SCORE), dtype=np.float32)
     blank = learner.started(
         dimensions + others.ADDED_DIMENSIONS + 1, *said.logs.shape[1:]
     )
-    limits = Limits(thresholds.least, least, thresholds.least, lowest, lowest)
+    limits = Limits(least, share, least, lowest, lowest)
     return Feedback(stamp, ledger.empty(), blank, recent, limits, owed)
 
 
@@ -130,7 +138,7 @@ def with_limits(feedback: Feedback, request: Request) -> tuple[Feedback, np.ndar
         if owed is None
         else record.least_odds(recent.odds, owed.aim()),
     )
-    least = np.minimum(recent.raw.quantile(1 - request.keep), limits.highest)
+    least = np.minimum(recent.raw.quantile(limits.share[:, None]), limits.calibrated)
     return feedback._replace(limits=limits), least
 
 
@@ -174,13 +182,27 @@ def _recorded(
     for_sets = sampled.labels * has_cell * lesson.soundness(said.logs).prod(1)
     for_sets *= (lesson.labels >= 0).all(1)
     missable = for_sets * ~output.always_covered(labels)
+    unfamiliar = weights @ (rows.evidence.unfamiliarity > 0)
+    unfamiliar = unfamiliar + _ODDS_HORIZON * recent.unfamiliar
     return Recent(
         recent.raw.added(now.raw, cell, for_keep, horizon),
         recent.novelty.added(now.novelty, cell, for_keep, horizon),
         recent.odds.added(said.odds, cell, weights * reaches, _ODDS_HORIZON),
         recent.by_prediction.added(true, cell, for_sets, _SETS_HORIZON),
         recent.by_label.added(true, by_label, missable, _SETS_HORIZON),
+        np.float32(unfamiliar / (weights.sum() + _ODDS_HORIZON)),  # type: ignore[arg-type]
     )
+
+
+def _newness(recent: Recent, rows: Reading) -> np.ndarray:
+    """How far each row is of a kind that the held-out rows did not have.
+
+    Some rows are unfamiliar in any traffic, and most of their answers are right. If
+    those vouched for their neighbours, an unknown class beside them would be let in.
+    """
+    unfamiliarity, (usual, drifted) = rows.evidence.unfamiliarity, _UNFAMILIAR_SHARES
+    drift = np.clip((recent.unfamiliar - usual) / (drifted - usual), 0, 1)
+    return np.where(rows.novel | (unfamiliarity > _FAR), 1, drift * (unfamiliarity > 0))
 
 
 def _take(tree: T, rows: np.ndarray) -> T:
@@ -260,8 +282,9 @@ def taught(
         feedback = feedback._replace(recent=recent)
         if len(chosen := np.flatnonzero(is_learnt[rows])[-_STEP:]):
             (read, experts, *_), learnt = _take((some, labels), chosen)
-            arguments = read.points, read.evidence, experts, learnt, request.amend
+            newness = _newness(recent, read)
+            arguments = read.points, read.evidence, experts, learnt, newness
             feedback = feedback._replace(
-                learner=learner.taught(feedback.learner, *arguments)
+                learner=learner.taught(feedback.learner, *arguments, request.amend)
             )
     return feedback

@@ -10,7 +10,7 @@ from jaxuq._numerics.conformal import LOWEST
 
 # In units about the centre, finest there. Saved detectors depend on these.
 _EDGES = np.sinh(np.linspace(-4, 4, 255, dtype=np.float32))
-_CENTRE = 0.05  # The share of the held-out scores below it
+CENTRE = 0.05  # The share of the held-out scores below it
 _POOLED_ROWS = 20  # That each cell borrows from all, at the start
 
 
@@ -26,7 +26,7 @@ class Histogram(NamedTuple):
         lowest = xp.full(1, LOWEST, np.float32)
         return xp.concat([lowest, self.centre + self.unit * _EDGES])
 
-    def quantile(self, share: float) -> Array:
+    def quantile(self, share: float | Array) -> Array:
         """A score for each cell with at most this `share` of its rows below it.
 
         A new row counts as one of those, as in conformal prediction.
@@ -55,7 +55,7 @@ class Histogram(NamedTuple):
 
 def started(scores: Array, cell: Array, cells: int, horizon: float) -> Histogram:
     """From held-out rows, which count as `horizon` rows of a cell at the most."""
-    centre, median = np.quantile(scores, [_CENTRE, 0.5]) if len(scores) else (0, 0)
+    centre, median = np.quantile(scores, [CENTRE, 0.5]) if len(scores) else (0, 0)
     unit = median - centre or np.std(scores if len(scores) else 0) or 1
     scale = np.array([[centre], [unit]], np.float32)
     blank = Histogram(np.zeros((cells, len(_EDGES) + 1), np.float32), *scale)

@@ -22,21 +22,18 @@ from jaxuq._detector import probabilities
 from jaxuq._detector.adjustments.others import discounted_odds
 from jaxuq._detector.feedback import filtering, memory
 from jaxuq._detector.feedback.filtering import Posterior
-from jaxuq._detector.feedback.memory import EXPERTS, NARROWEST, Memory
+from jaxuq._detector.feedback.memory import EXPERTS, NARROWEST, WIDEST, Memory
 from jaxuq._numerics import logistic
 from jaxuq._numerics.newton import Prior
 
 # Saved detectors are scored with these, so they never change.
 WIDEST_LOG_ODDS = 15
 _SATURATION = 4  # Log-odds beyond about this get a slope of their own.
-_PROVEN = (
-    0.2,
-    0.5,
-)  # From where a row begins to count as proven, to where it wholly does
+# A row begins to count as proven, and wholly does, at these predictions of Cohen's κ:
+# by the narrowest expert, and by the widest, which sees a trait that classes share.
+_PROVEN_NEARBY, _PROVEN_TRAIT = (0.2, 0.5), (0.35, 0.65)
 
-_MOST_COLUMNS = (
-    256  # More outcomes share them, and their probabilities tell them apart.
-)
+_MOST_COLUMNS = 256  # More outcomes share them, told apart by their probabilities.
 _HALF_LIFE = 200  # In labels
 _CHANGED, _HANDICAP = 6, 0.02  # In nats, and in nats for each label
 _STACK = Prior(np.r_[1, 0, [0.7] * EXPERTS], np.r_[4, 4, [0.3] * EXPERTS])
@@ -45,7 +42,7 @@ _CORRECTNESS = Prior(np.array([1.0, 0, 1, 1, 0, 0]), np.array([30.0, 30, 4, 4, 2
 
 @saved_as("feedback.Learner")
 class Learner(NamedTuple):
-    memory: Memory  # Of the residuals, and last whether the answer proved right
+    memory: Memory  # Of the residuals, and last Cohen's κ for the rows that are new
     stack: Posterior
     correctness: Posterior
     change: Array  # [1], the evidence that the calibrated probabilities no longer hold
@@ -94,6 +91,10 @@ def _odds(logs: Array, answers: Array) -> Array:
     return found.clip(-WIDEST_LOG_ODDS, WIDEST_LOG_ODDS)
 
 
+def _ramp(x: Array, low: float, high: float) -> Array:
+    return ((x - low) / (high - low)).clip(0, 1)
+
+
 def opinion(learner: Learner, rows: Evidence, experts: Array, amend: bool) -> Opinion:
     """From what the `experts` predict. Only with `amend` may the answers change."""
     xp, (_, parts, outcomes) = rows.logs.__array_namespace__(), rows.logs.shape
@@ -108,8 +109,10 @@ def opinion(learner: Learner, rows: Evidence, experts: Array, amend: bool) -> Op
     logs = probabilities.log_softmax(xp.where(possible, logits, outputs.MASKED))
     answers = logs.argmax(2).astype(np.int32) if amend else rows.answers
 
-    low, high = _PROVEN
-    proven = ((experts[:, NARROWEST, -1] - low) / (high - low)).clip(0, 1)
+    proven = xp.maximum(
+        _ramp(experts[:, NARROWEST, -1], *_PROVEN_NEARBY),
+        _ramp(experts[:, WIDEST, -1], *_PROVEN_TRAIT),
+    )
     odds, calibration = _odds(logs, answers), rows.odds - _odds(rows.logs, rows.answers)
     columns = [
         odds,
@@ -150,13 +153,15 @@ class Lesson(NamedTuple):
 
 def _targets(rows: Evidence, said: Opinion, lesson: Lesson, columns: int) -> np.ndarray:
     """A part with no label has no residual. `OTHER` lowers every outcome."""
-    count, _, outcomes = rows.logs.shape
+    count, parts, outcomes = rows.logs.shape
     residuals = (lesson.labels[..., None] == np.arange(outcomes)) - np.exp(rows.logs)
     residuals *= ((lesson.labels >= 0) | lesson.other[:, None])[..., None]
     flat = residuals.reshape(count, -1)
     folded = np.pad(flat, ((0, 0), (0, -flat.shape[1] % columns)))
-    proved = np.where(lesson.agrees(said.answers), 1, -1)
-    return np.c_[folded.reshape(count, -1, columns).sum(1), proved]
+    chance = float(outcomes) ** -parts
+    kappa = (lesson.agrees(said.answers) - chance) / (1 - chance)
+    kappa = np.where(lesson.other, -1, kappa)
+    return np.c_[folded.reshape(count, -1, columns).sum(1), kappa]
 
 
 def _change(before: Array, rows: Evidence, said: Opinion, lesson: Lesson) -> np.ndarray:
@@ -180,12 +185,17 @@ def taught(
     rows: Evidence,
     experts: np.ndarray,
     lesson: Lesson,
+    newness: np.ndarray,
     amend: bool,
 ) -> Learner:
-    """After the `lesson`, about rows of which the `experts` had said this."""
+    """After the `lesson`, about rows of which the `experts` had said this.
+
+    A right answer vouches for unfamiliar rows like it by its `newness`, from 0 to 1.
+    """
     kept = math.pow(0.5, len(points) / _HALF_LIFE)
     said = opinion(learner, rows, experts, amend)
     targets = _targets(rows, said, lesson, learner.memory.targets.shape[1] - 1)
+    targets[:, -1] *= newness
 
     # No coefficient can explain a label that the model has ruled out.
     labels, stack = lesson.labels, learner.stack

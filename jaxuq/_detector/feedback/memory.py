@@ -18,7 +18,7 @@ from jaxuq._numerics.matrices import product
 SIZE = 512
 # Saved detectors are scored with these, so they never change.
 _POWERS = 1, 4, 1  # Of the widest kernel
-EXPERTS, NARROWEST = len(_POWERS), 1
+EXPERTS, WIDEST, NARROWEST = len(_POWERS), 0, 1
 
 _LIFETIMES = 1000, 1000, 60  # In labels
 _NOISE = 0.3  # A target's variance, over the kernel's

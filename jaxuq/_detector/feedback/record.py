@@ -27,6 +27,7 @@ class Recent(NamedTuple):
     odds: Histogram  # That the answer is right, for the rows that reach `least`
     by_prediction: Histogram  # As in `ClassCalibration`
     by_label: Histogram
+    unfamiliar: Array  # [1], the share of rows that are, which was 5% when held out
 
 
 @saved_as("feedback.Limits")
@@ -34,7 +35,7 @@ class Limits(NamedTuple):
     """Every array is `[cells]`."""
 
     calibrated: Array  # The least raw score that `calibrate` accepted
-    highest: Array  # The threshold for `keep` never rises above this.
+    share: Array  # Of the recent rows, that are rejected by their raw score
     standing: Array  # `calibrated` until labels show a change, and then infinite
     novelty: Array  # A row with a novelty score from here on is not `NOVEL`.
     odds: Array  # The least that `max_error` accepts
