@@ -37,12 +37,14 @@ class Sheet(NamedTuple):
       review: That it was written for.
       traffic: The `fingerprint` of the rows that were reviewed.
       labels: For `review.rows`, as `update` takes them.
+      ends: A regressor's intervals for those rows, as they were, `[2, n, outputs]`.
     """
 
     path: Path
     review: Review
     traffic: str
     labels: np.ndarray
+    ends: np.ndarray | None
 
     @property
     def given(self) -> np.ndarray:
@@ -90,9 +92,14 @@ def _keys(review: Review) -> list[str]:
 
 
 def write(
-    path: Path, detector: Detector, review: Review, rows: Saved, answers: Table
+    path: Path,
+    detector: Detector,
+    review: Review,
+    rows: Saved,
+    answers: Table,
+    ends: np.ndarray | None,
 ) -> None:
-    """Writes the review and its sheet, with any columns of `answers` for all `rows`.
+    """Writes the review and its sheet. Any `answers` and `ends` are for all `rows`.
 
     The lines are shuffled, so that those filled in from the top are a random sample.
     """
@@ -105,8 +112,12 @@ def write(
         table[name] = column[picked]
     for name in typed_labels.headings(detector.method.output, rows.columns):
         table[name] = ""
-    names = [] if detector.method.output.marks_errors else rows.names.astype(str)
-    about = {"ids": [*ids], "names": [*names], "traffic": fingerprint(rows)}
+    about = {
+        "ids": [*ids],
+        "names": [] if detector.method.output.marks_errors else [*map(str, rows.names)],
+        "traffic": fingerprint(rows),
+        "ends": None if ends is None else ends[:, picked].tolist(),
+    }
     save(review, review_path(path), metadata={"sheet": json.dumps(about)})
     shuffled = table.sample(frac=1, random_state=0)
     spreadsheet.write(shuffled, path, "utf-8-sig")  # By its mark, Excel knows UTF-8.
@@ -137,23 +148,23 @@ def _places(table: pd.DataFrame, review: Review, ids: list[str]) -> Iterator[int
         by_id[folded(name)].append(place)
     columns = _column(table, "key"), _column(table, "id")
     for row, key, name in zip(table.index, *columns, strict=True):
-        place, named = by_key.get(folded(key)), by_id.get(folded(name), [])
-        if key and place is None:
+        keyed, named = by_key.get(folded(key)), by_id.get(folded(name), [])
+        if key and keyed is None:
             raise InputError(
                 f"Row {row} has the key {key!r}, which is not of this review. Leave "
                 "the keys as they were, and keep each sheet with its own review."
             )
-        if place is None and len(named) != 1:
+        if keyed is None and len(named) != 1:
             raise InputError(
                 f"Row {row} has no key, and {len(named)} rows of the review have its "
-                f"id, {name!r}. Put the column `key` back."
+                f"id, {name!r}. Put its key back, or delete the row."
             )
-        if place is not None and name and named and place not in named:
+        if keyed is not None and name and named and keyed not in named:
             raise InputError(
-                f"Row {row} has the key of {ids[place]!r}, but the id {name!r}. Undo "
+                f"Row {row} has the key of {ids[keyed]!r}, but the id {name!r}. Undo "
                 "any sorting that moved only some of the columns."
             )
-        yield named[0] if place is None else place
+        yield named[0] if keyed is None else keyed
 
 
 def _gathered(labels: np.ndarray, places: pd.Series, count: int) -> np.ndarray:
@@ -197,4 +208,5 @@ def read(path: Path, detector: Detector, kept_in: Path | None = None) -> Sheet:
         cells.attrs = table.attrs
         labels = typed_labels.parsed(cells, output, columns, about["names"])
         labels = _gathered(labels, places, len(review.rows))
-    return Sheet(path, review, about["traffic"], labels)
+    ends = about["ends"] and np.reshape(about["ends"], (2, *labels.shape))
+    return Sheet(path, review, about["traffic"], labels, ends)

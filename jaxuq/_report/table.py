@@ -20,6 +20,7 @@ from jaxuq._io.saved import Saved, errors_in
 from jaxuq._kinds.output import Table
 
 PART = "part:"
+COVERAGE = 0.9  # Of the intervals that a report measures
 _CALIBRATED = ["p_value", "p_correct", "familiarity", "reason"]
 
 
@@ -93,7 +94,8 @@ def verdicts(detector: Detector, saved: Saved, found: Evaluation) -> pd.DataFram
     unused = detector.method.unused_layers(detector._state)
     parts = {name: x for name, x in scores.parts.items() if name not in unused}
     weakest = np.array(list(parts))[np.argmin(list(parts.values()), 0)] if parts else ""
-    columns = {"row": np.arange(len(valid)), "id": saved.ids, "group": saved.groups}
+    columns: dict[str, Any] = {"row": np.arange(len(valid))}
+    columns |= {"id": saved.ids, "group": saved.groups}
     columns |= predictions(detector, saved, found)
     columns |= {
         "score": verdict.score,
@@ -120,6 +122,20 @@ def own_spread(detector: Detector, saved: Saved) -> dict[str, Any]:
     with errors_in(saved.path):
         check_values(scale, quantiles, saved.activations.logits, None, 0)
     return found
+
+
+def has_intervals(detector: Detector) -> bool:
+    """Whether it is a regressor's, and was calibrated with targets."""
+    calibration, refused = detector._calibration, detector.method.output.refused
+    return bool(calibration and calibration.labelled and "interval" not in refused)
+
+
+def ends(detector: Detector, saved: Saved) -> np.ndarray | None:
+    """Of each row's intervals, `[2, n, outputs]`, if it `has_intervals`."""
+    if not has_intervals(detector):
+        return None
+    asked = {"groups": groups_of(detector, saved), **own_spread(detector, saved)}
+    return np.array(interval(detector, saved.activations, COVERAGE, **asked))
 
 
 def conformal_columns(
