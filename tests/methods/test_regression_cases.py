@@ -29,6 +29,7 @@ def covered(guard, rows, targets):
     return (low <= targets) & (targets <= high)
 
 
+@pytest.mark.filterwarnings("ignore:The outputs are no affine function")
 @pytest.mark.parametrize("level", [1, 0, -1])
 def test_series_of_every_size_are_covered_alike(level):
     """The layers see each series over its size, as in most forecasters."""

@@ -202,7 +202,8 @@ def _chain(
         feedback = following.started(method.output, labelled, adjusted, *known, *room)
     elif held_out.errors is not None:
         expected = _expected(detector, rows, found)
-        labelled = targets.fit(held_out, roles, expected, fewest)
+        own = (rows.scale is not None) + (rows.quantiles is not None)
+        labelled = targets.fit(held_out, roles, expected, own, fewest)
         sizes = np.asarray(expected.sizes(labelled.weights))
         errors = held_out.errors[used], sizes[used], labelled.limits
         room = points.shape[1], _stamp(detector, held_out, request)

@@ -21,6 +21,7 @@ _ROWS_FOR_95 = conformal.fewest_rows(0.95)
 _STEPS = 100
 _LEAST_ERROR = 1e-3  # Of the mean. With errors of zero the likelihood has no maximum.
 _TO_90 = math.log(10)  # From Laplace's scale to the half-width of a 90% interval
+_ROWS_TO_COMPARE, _OWN_SHARES = 100, (0.5, 0.8, 0.95)
 
 
 @saved_as("calibration.ScaledErrors")
@@ -74,11 +75,28 @@ def laplace_weights(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
     return weights
 
 
-def _weights(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """Those of a 90% interval, roughly. With no error to learn from, each is 1."""
+def _interval_score(sizes: np.ndarray, errors: np.ndarray) -> float:
+    """Of the 90% intervals in proportion to `sizes` (Gneiting and Raftery, 2007)."""
+    ends = sizes * np.abs(np.quantile(errors / on_side(sizes, errors), [0.05, 0.95]))
+    misses = np.maximum(np.abs(errors) - on_side(ends, errors), 0)
+    return float(np.mean(ends.sum(1) + 20 * misses))
+
+
+def _weights(terms: np.ndarray, errors: np.ndarray, own: int) -> np.ndarray:
+    """Those of a 90% interval, roughly. With no error to learn from, each is 1.
+
+    The likelihood fits the bulk of the errors, and a model's quantiles their tails. So
+    each of the last `own` terms, which are the model's, may take more of the weight if
+    that gives better intervals.
+    """
     if not errors.any():
         return np.ones(terms.shape[2])
-    return _TO_90 * laplace_weights(terms, errors)
+    likeliest, means = _TO_90 * laplace_weights(terms, errors), terms.mean((0, 1))
+    tried = [likeliest]
+    for k in range(-own if len(errors) >= _ROWS_TO_COMPARE else 0, 0):
+        alone = np.eye(len(means))[k] * (means @ likeliest) / (means[k] or np.inf)
+        tried += [likeliest + share * (alone - likeliest) for share in _OWN_SHARES]
+    return min(tried, key=lambda x: _interval_score(terms @ x, errors))
 
 
 def _side_by_side(*columns: np.ndarray) -> np.ndarray:
@@ -137,7 +155,7 @@ def unpassed(limits: Array | None, targets: Array) -> np.ndarray | None:
 
 
 def fit(
-    held_out: HeldOut, roles: Roles, expected: Estimates, fewest: int
+    held_out: HeldOut, roles: Roles, expected: Estimates, own: int, fewest: int
 ) -> ScaledErrors:
     """Weighs the estimates of the errors' sizes, and ranks the other errors over them.
 
@@ -145,6 +163,7 @@ def fit(
       held_out: With errors.
       roles: Of its rows.
       expected: For those rows, in NumPy.
+      own: How many of their terms are the model's.
       fewest: Cells with fewer targets of an output pool them.
     """
     errors, cells, terms = held_out.errors, held_out.cells, np.asarray(expected.terms)
@@ -152,8 +171,8 @@ def fit(
     known = held_out.known & ~roles.searching[:, None]
     scored = np.isfinite(terms).all((2, 3))
     tuning = roles.tuning & known & (terms.shape[3] > 1)  # One term needs no weight.
-    chosen = enumerate((tuning & scored).T)
-    weights = np.array([_weights(terms[x, k], errors[x, k]) for k, x in chosen], "f4")
+    chosen = ((terms[x, k], errors[x, k]) for k, x in enumerate((tuning & scored).T))
+    weights = np.array([_weights(*x, own) for x in chosen], np.float32)
 
     # A row that cannot be scored has infinite ends, so is covered at any quantile.
     sizes = on_side(np.asarray(expected.sizes(weights)), errors)

@@ -32,14 +32,13 @@ _PRIOR_WEIGHT = 0.05  # Of all training rows together, for where no target is ne
 _CONSTANT = 0.02  # Of a guess's error
 _POWER = 0.25  # Of the squared distance, and of how far a prediction is in a tail
 _LEAN = 0.3  # The share of the neighbours' mean offset that moves the gap to their side
-_FALLBACK = 0.4  # The odds of the targets' spread, for each unit of log distance
+_FALLBACK = 0.3  # The rate at which sizes tend to the targets' spread, in log distance
 
 
 @saved_as("regression.Targets")
 class Targets(NamedTuple):
     """How the training targets are distributed, and the predictions."""
 
-    mean: Array  # [outputs]
     central: Array  # [outputs, 2], the ends of their central 90%
     origins: Array  # [outputs, 2], zero, and the end of the predictions' short tail
     slopes: Array  # [outputs, 2], the mean error over the mean distance from those
@@ -121,13 +120,12 @@ class ErrorModel(NamedTuple):
             jnp.abs(predictions - self.overall.median[None]) / self.overall.tail[None]
         )
         factor *= jnp.maximum(in_tail, 1) ** _POWER
-        mean, central = self.overall.mean[None], self.overall.central[None]
+        central = self.overall.central[None]
         to_ends = predictions - central[..., 0], central[..., 1] - predictions
-        # To a target drawn at random. It is large for a prediction beyond them all.
-        typical = jnp.hypot(predictions - mean, self.guess_error[None] / 2**0.5)
-        reach = jnp.maximum(jnp.stack(to_ends, axis=2), typical[..., None])
-        odds = _FALLBACK * jax.nn.relu(log_distances - self.overall.near)
-        return Growth(factor, reach, odds / (1 + odds), jnp.zeros_like(odds))
+        # A prediction outside that range may fall short by as much again.
+        reach = jnp.maximum(jnp.stack(to_ends, 2), -jnp.minimum(*to_ends)[..., None])
+        excess = jax.nn.relu(log_distances - self.overall.near)
+        return Growth(factor, reach, -jnp.expm1(-_FALLBACK * excess), jnp.zeros_like(excess))
 
 
 def _spread(targets: np.ndarray) -> np.ndarray:
@@ -159,7 +157,7 @@ def _overall(
     central = np.nanquantile(targets, [0.05, 0.95], axis=0).T
     deviation = np.abs(predictions - middle).mean(0)
     tail = _TAIL * np.where(deviation > 0, deviation, _spread(targets))
-    return Targets(np.nanmean(targets, 0), central, origins, slopes, middle, tail, near)
+    return Targets(central, origins, slopes, middle, tail, near)
 
 
 def fit(
