@@ -86,10 +86,17 @@ class Familiarity(NamedTuple):
     joint: Joint
 
     def scores(
-        self, layers: Mapping[str, Array], placed: Placed, log_distances: Array
+        self,
+        layers: Mapping[str, Array],
+        placed: Placed,
+        log_distances: Array,
+        allowance: Array | float = 0,
     ) -> Scores:
-        """Minus the `log_distances`, lowered for a row that any layer shows as junk."""
-        distances = _to_clusters(self.frame, self.gaussians, placed)
+        """Minus the `log_distances`, lowered for a row that any layer shows as junk.
+
+        Each layer's own log distance is taken less the `allowance`, `[n]`.
+        """
+        distances = _to_clusters(self.frame, self.gaussians, placed, allowance)
         margins = _support_margins(self.support, distances)
         usual = sorted(self.usual_lengths.items())
         margins -= jnp.stack([lengths.penalty(x, layers[k]) for k, x in usual], 1)
@@ -122,14 +129,17 @@ def _project(fitted: NormalizedPCA, origin: Array, rows: Array) -> Projected:
 
 
 def _to_clusters(
-    frame: Frame, clusters: Mapping[str, TiedGaussians], placed: Placed
+    frame: Frame,
+    clusters: Mapping[str, TiedGaussians],
+    placed: Placed,
+    allowance: Array | float,
 ) -> Distances:
     """What `support` reads of `geometry.measure`. The other fields are empty."""
     xp, nearest, log_lengths = placed.points.__array_namespace__(), [], []
     for name, (y, residual, log_length) in sorted(placed.layers.items()):
         squared = 1 + gaussians.squared_distances(clusters[name], y).min(1)
         dropped = max(len(frame.origins[name]) - y.shape[1], 1)
-        nearest.append(xp.log(squared + dropped * residual))
+        nearest.append(xp.log(squared + dropped * residual) - allowance)
         log_lengths.append(log_length)
     return Distances(*[np.zeros(0)] * len(Distances._fields))._replace(
         to_nearest=xp.stack(nearest, axis=1), log_lengths=xp.stack(log_lengths, axis=1)
@@ -240,6 +250,7 @@ def fit(
     frame: Frame,
     points: np.ndarray,
     squared: Array,
+    allowance: Array | float = 0,
 ) -> tuple[Familiarity, np.ndarray]:
     """The familiarity, and the log distances of the rows that were `held` out of it.
 
@@ -250,14 +261,15 @@ def fit(
       frame: From `join`.
       points: Likewise.
       squared: The distances of the `held` points from the others.
+      allowance: What is taken off their logarithms, and off those in each layer.
     """
     clusters = fit_clusters(layers, points, ~held)
     aside = sample.take(held)
     placed = map_host_blocks(frame.place, aside.activations.layers)
-    distances = _to_clusters(frame, clusters, placed)
+    distances = _to_clusters(frame, clusters, placed, allowance)
     tails = support.fit(distances, np.zeros(held.sum(), int), aside.weights)
     tails = tails._replace(limit=tails.limit + _SLACK)
-    log_distances = np.asarray(placed.log_distances(squared))
+    log_distances = np.asarray(placed.log_distances(squared) - allowance)
     combined = joint.fit(
         np.full_like(log_distances, np.inf),
         -log_distances,

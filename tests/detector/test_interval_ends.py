@@ -97,8 +97,8 @@ def test_quantile_heads_give_each_row_its_own_skew(detector):
     guard = jaxuq.calibrate(detector, held, labels=y, quantiles=heads)
     ends = jaxuq.interval(guard, new, quantiles=new_heads)
     plain = jaxuq.interval(jaxuq.calibrate(detector, held, labels=y), new)
-    assert score(ends) < 1.1 * score(np.sort(new_heads).transpose(2, 0, 1))
-    assert score(ends) < 0.85 * score(plain)
+    assert score(ends) < 1.03 * score(np.sort(new_heads).transpose(2, 0, 1))
+    assert score(ends) < 0.88 * score(plain)  # The true quantiles reach 0.85.
 
     def of_pair(rows, low, high):
         return jaxuq.interval(guard, rows, quantiles=(low, high))

@@ -66,14 +66,18 @@ def squared_distances(fitted, rows):
 
 @pytest.mark.parametrize("k", [1, 3])
 def test_scores_are_scipys_distances_to_the_well_predicted_rows(k, monkeypatch):
-    monkeypatch.setattr(large, "discounts", lambda x, *_: np.float32(1 / (1 + x)))
+    def constant(points, *_):
+        slopes, knots = np.zeros(2 * points.shape[1], "f4"), np.float32([-1, 1])
+        return large.Allowance(slopes, knots, np.float32([0, 1]))
+
+    monkeypatch.setattr(large, "fit", constant)
     (rows, targets, _), rest = drawn(TARGETS)
     gaps = np.abs(rows.logits - np.median(rows.logits, 0))
     magnitudes = np.linalg.norm(gaps / gaps.mean(0), axis=1) / 2**0.5
     errors = np.abs(targets - rows.logits) / magnitudes.clip(1)[:, None]
     loss = np.square(errors / errors.mean(0)).sum(1)
     good = rest & (loss <= np.quantile(loss[rest], 0.9))
-    squared = squared_distances(rows[rest], rows[good]) / (1 + magnitudes[good])
+    squared = squared_distances(rows[rest], rows[good]) * np.exp(-0.5)
     squared = np.sort(squared)[:, k - 1]
     detector = jaxuq.fit(TRAIN, TARGETS, jaxuq.LatentRegression(k))
     found = evaluate(detector, TEST).scores

@@ -84,12 +84,13 @@ def test_an_input_that_no_training_row_had_gets_the_spread_of_the_targets():
     inputs, targets = np.c_[X, np.zeros(9000)], SIGNAL + 0.02 * NOISE
     guard = guarded(network(SIGNAL, input=inputs), targets)
     widths, spread = [], np.ptp(np.quantile(targets, [0.05, 0.95]))
-    for value in (0, 1, 1e6):
+    for value in (0, 1, 10, 1e6):
         inputs[:, -1] = value
         rows = network(SIGNAL, input=inputs)[TEST]
         widths.append(np.ptp(jaxuq.interval(guard, rows), axis=0).mean() / spread)
     assert widths[0] < 0.05
-    assert 0.4 < widths[1] < widths[2] < 1.2
+    assert widths[1] > 3 * widths[0]  # Only just past its limit
+    assert 0.4 < widths[2] < widths[3] < 1.2
     assert covered(guard, rows, targets[TEST][::-1]).mean() > 0.85
 
 

@@ -125,7 +125,9 @@ class ErrorModel(NamedTuple):
         # A prediction outside that range may fall short by as much again.
         reach = jnp.maximum(jnp.stack(to_ends, 2), -jnp.minimum(*to_ends)[..., None])
         excess = jax.nn.relu(log_distances - self.overall.near)
-        return Growth(factor, reach, -jnp.expm1(-_FALLBACK * excess), jnp.zeros_like(excess))
+        return Growth(
+            factor, reach, -jnp.expm1(-_FALLBACK * excess), jnp.zeros_like(excess)
+        )
 
 
 def _spread(targets: np.ndarray) -> np.ndarray:

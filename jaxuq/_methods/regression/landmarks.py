@@ -29,7 +29,6 @@ class Landmarks(NamedTuple):
     slopes: Array  # [axes, folds, size], minus twice their coordinates
     offsets: Array  # [folds, size], their squared lengths
     well_predicted: Array  # [folds, size], and false for a repeat
-    discounts: Array | None = None  # [folds, size], from `large.discounts`
 
     def squared_distances(self, points: Array) -> Array:
         """From each of the `points` to every landmark, `[n, folds, size]`."""
@@ -38,15 +37,9 @@ class Landmarks(NamedTuple):
         squared += self.offsets.reshape(1, -1) + xp.square(points).sum(1)[:, None]
         return xp.maximum(squared, 0).reshape(-1, *self.offsets.shape)
 
-    def to_well_predicted(self, squared: Array, off_axes: Array, k: int) -> Array:
-        """The `k`-th least of each row's `squared` distances to those, `[n]`.
-
-        A discount also applies to `Placed.off_axes`, which the result still leaves out.
-        """
+    def to_well_predicted(self, squared: Array, k: int) -> Array:
+        """The `k`-th least of each row's `squared` distances to those, `[n]`."""
         xp = squared.__array_namespace__()
-        if self.discounts is not None:
-            off_axes, discounts = off_axes[:, None, None], self.discounts[None]
-            squared = squared * discounts + off_axes * (discounts - 1)
         squared = xp.where(self.well_predicted[None], squared, xp.inf)
         squared = squared.reshape(-1, self.offsets.size)
         if k == 1:

@@ -20,6 +20,7 @@ from jaxuq._methods.registry import register_method
 from jaxuq._methods.regression import errors, landmarks, large
 from jaxuq._methods.regression.errors import ErrorModel
 from jaxuq._methods.regression.landmarks import Landmarks
+from jaxuq._methods.regression.large import Allowance
 from jaxuq._methods.shared import settings
 from jaxuq._numerics.blockwise import map_blocks, map_host_blocks
 
@@ -34,22 +35,22 @@ class State(NamedTuple):
     familiarity: Familiarity
     landmarks: Landmarks
     errors: ErrorModel
+    allowance: Allowance
 
     def evaluate(self, rows: Activations, k: int) -> Scores:
         """As `Method.evaluate`."""
         placed = self.familiarity.frame.place(rows.layers)
 
         def measure(block: tuple[Array, ...]) -> tuple[Array, jax.Array]:
-            points, off_axes, predictions = block
+            points, predictions = block
             squared = self.landmarks.squared_distances(points)
             local = self.errors.local(landmarks.kernel(squared), predictions)
-            return self.landmarks.to_well_predicted(squared, off_axes, k), local
+            return self.landmarks.to_well_predicted(squared, k), local
 
-        squared, local = map_blocks(
-            measure, (placed.points, placed.off_axes, rows.logits), _BLOCK
-        )
-        log_distances = placed.log_distances(squared)
-        found = self.familiarity.scores(rows.layers, placed, log_distances)
+        squared, local = map_blocks(measure, (placed.points, rows.logits), _BLOCK)
+        allowance = self.allowance.of(placed.points)
+        log_distances = placed.log_distances(squared) - allowance
+        found = self.familiarity.scores(rows.layers, placed, log_distances, allowance)
         overflowed = jnp.abs(rows.logits) / self.errors.guess_error[None] > LARGEST_NORM
         return found._replace(
             raw=jnp.where(overflowed.any(1), -jnp.inf, found.raw),
@@ -88,8 +89,8 @@ class LatentRegression(Method):
     nearest landmark that the model predicts well. The prediction has no part in it, so
     a change that leaves the layers as they are, such as a molecule's rotation, is not
     novel. A row far from all training rows in any one layer is junk, as in
-    `LatentDistances`. The landmarks of the largest predictions reach farther, so that
-    those keep their share. The score is above 0.5 for 95% of some rows set aside.
+    `LatentDistances`. Where the largest predictions lie, distances get an allowance, so
+    that those keep their share. The score is above 0.5 for 95% of some rows set aside.
 
     For `interval`, a row's error is expected to follow those of the training rows
     around it, and how far their targets lie from its prediction. It grows with `d`, and
@@ -144,25 +145,25 @@ class LatentRegression(Method):
                 f"{count}. Lower `k`, or raise `well_predicted`."
             )
 
-        def measure(block: np.ndarray, discounts: np.ndarray) -> tuple[Array, Array]:
+        def measure(block: np.ndarray) -> tuple[Array, Array]:
             """From these rows to the other landmarks: squared, and as a logarithm."""
             placed = frame.place(sample.activations[block].layers)
             squared = kept.squared_distances(placed.points)
             squared = np.where(rows[None] == block[:, None, None], np.inf, squared)
-            reaching = kept._replace(discounts=discounts[rows])
-            squared = reaching.to_well_predicted(squared, placed.off_axes, self.k)
+            squared = kept.to_well_predicted(squared, self.k)
             return squared, placed.log_distances(squared)
 
-        discounts = np.ones(len(points), np.float32)
-        if count > self.k:  # A landmark has `k` others to measure to.
-            discounts = large.discounts(magnitudes, good, lambda *x: measure(*x)[1])
-        kept = kept._replace(discounts=discounts[rows])
-        squared = map_host_blocks(
-            lambda x: measure(x, discounts)[0], np.flatnonzero(held)
+        def log_distances(block: np.ndarray) -> Array:
+            """A landmark may not have `k` others to measure to."""
+            return measure(block)[1] if count > self.k else np.zeros(len(block))
+
+        allowance = large.fit(points, magnitudes, log_distances)
+        squared = map_host_blocks(lambda x: measure(x)[0], np.flatnonzero(held))
+        fitted, usual = familiarity.fit(
+            sample, held, layers, frame, points, squared, allowance.of(points[held])
         )
-        fitted, usual = familiarity.fit(sample, held, layers, frame, points, squared)
         head = errors.fit(sample, cells, kept.well_predicted.size, usual)
-        return State(fitted, kept, head)
+        return State(fitted, kept, head, allowance)
 
     def evaluate(self, state: State, activations: Activations) -> Scores:
         return state.evaluate(activations, self.k)
