@@ -29,12 +29,13 @@ def _for_labels(history: History, status: Status) -> Iterator[Action]:
         text = "Teach the guard the labels that it has not had, and serve the new one."
         yield Action(text, _command(history, "update", *pending))
     is_amiss = status in ("broken", "doubtful")
-    if not (is_amiss or status == "unknown" or (last.outlook and last.outlook.changes)):
+    has_changed = history.has_fallen(last) or (last.outlook and last.outlook.changes)
+    if not (is_amiss or status == "unknown" or has_changed):
         return
-    if calibration.feedback is None:
+    if calibration.feedback is None or calibration.request.has_own_spread:
         yield Action("Calibrate on recent rows, with their labels if you can get them.")
     elif last.sheet is None:
-        text = f"Have a sample of {history.names[-1]} labelled, to learn from."
+        text = f"Label a sheet of {history.names[-1]}, for the guard to learn from."
         yield Action(
             text, _command(history, "review", last.path, f"--budget={_BUDGET}")
         )
@@ -48,7 +49,7 @@ def _for_labels(history: History, status: Status) -> Iterator[Action]:
 
 
 def _for_cluster(history: History, course: Course) -> Iterator[Action]:
-    name, last = f"cluster {course.found.name}", history.weeks[-1]
+    name, weeks = f"cluster {course.found.name}", history.weeks
     if course.effect is None:
         yield Action(
             f"Read the examples of {name} below. Labels will show if it harms."
@@ -60,8 +61,10 @@ def _for_cluster(history: History, course: Course) -> Iterator[Action]:
         )
     if course.effect != "harmful":
         return
-    if course.accepted > _FEW_ACCEPTED:
-        files = [last.path, last.sheet] if last.sheet else [last.path, "--marked"]
+    if course.accepted > _FEW_ACCEPTED and not any(x.is_pending for x in weeks):
+        latest = [week for week in weeks if len(week.labelled)][-1]
+        can_mark = history.detector.method.output.ignores
+        files = [latest.path, *[latest.sheet or "--marked"] * can_mark]
         yield Action(
             f"Stop {name}, of which this guard still accepts {course.accepted:.0%}.",
             _command(history, "adapt", *files, f"--held_out={history.held_out}"),
@@ -86,6 +89,9 @@ def _actions(history: History, status: Status) -> Iterator[Action]:
     for course in history.courses:
         if course.span[1] == len(history.weeks) - 1:
             yield from _for_cluster(history, course)
+    is_explained = any(x.effect == "harmful" for x in history.courses)
+    if history.has_fallen(last) and not is_explained:
+        yield Action("If the model stays this often wrong, train it on recent rows.")
     can_search = history.held_out is None and history.detector.method.scores_novelty
     if can_search and last.outlook and "novelty" in last.outlook.changes:
         yield Action("To see what is new, run this report with --held_out.")
@@ -93,4 +99,4 @@ def _actions(history: History, status: Status) -> Iterator[Action]:
 
 def of(history: History, status: Status) -> list[Action]:
     """The most pressing first, given the `status` of the promise."""
-    return [*_actions(history, status)] or [Action("Nothing new. Carry on as before.")]
+    return [*_actions(history, status)] or [Action("Nothing more. Carry on as before.")]
