@@ -94,14 +94,15 @@ class Familiarity(NamedTuple):
     ) -> Scores:
         """Minus the `log_distances`, lowered for a row that any layer shows as junk.
 
-        Each layer's own log distance is taken less the `allowance`, `[n]`.
+        The `allowance`, `[n]`, is taken off those, and off each layer's own.
         """
         distances = _to_clusters(self.frame, self.gaussians, placed, allowance)
         margins = _support_margins(self.support, distances)
         usual = sorted(self.usual_lengths.items())
         margins -= jnp.stack([lengths.penalty(x, layers[k]) for k, x in usual], 1)
+        familiar = allowance - log_distances
         no_doubt = jnp.full_like(log_distances, jnp.inf)
-        found = self.joint.scores(no_doubt, -log_distances, margins, self.gaussians)
+        found = self.joint.scores(no_doubt, familiar, margins, self.gaussians)
         return found._replace(errors=None, novelty=None)
 
 
@@ -261,7 +262,7 @@ def fit(
       frame: From `join`.
       points: Likewise.
       squared: The distances of the `held` points from the others.
-      allowance: What is taken off their logarithms, and off those in each layer.
+      allowance: As in `Familiarity.scores`, for those rows.
     """
     clusters = fit_clusters(layers, points, ~held)
     aside = sample.take(held)
@@ -269,10 +270,10 @@ def fit(
     distances = _to_clusters(frame, clusters, placed, allowance)
     tails = support.fit(distances, np.zeros(held.sum(), int), aside.weights)
     tails = tails._replace(limit=tails.limit + _SLACK)
-    log_distances = np.asarray(placed.log_distances(squared) - allowance)
+    log_distances = np.asarray(placed.log_distances(squared))
     combined = joint.fit(
         np.full_like(log_distances, np.inf),
-        -log_distances,
+        allowance - log_distances,
         _support_margins(tails, distances).min(1),
         np.ones(held.sum(), bool),
         aside.weights,

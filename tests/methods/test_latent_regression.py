@@ -77,8 +77,10 @@ def test_scores_are_scipys_distances_to_the_well_predicted_rows(k, monkeypatch):
     errors = np.abs(targets - rows.logits) / magnitudes.clip(1)[:, None]
     loss = np.square(errors / errors.mean(0)).sum(1)
     good = rest & (loss <= np.quantile(loss[rest], 0.9))
-    squared = squared_distances(rows[rest], rows[good]) * np.exp(-0.5)
-    squared = np.sort(squared)[:, k - 1]
+    squared = squared_distances(rows[rest], rows[good])
+    squared = (np.sort(squared)[:, k - 1] + 1e-3) * np.exp(
+        -0.5
+    ) - 1e-3  # With the floor
     detector = jaxuq.fit(TRAIN, TARGETS, jaxuq.LatentRegression(k))
     found = evaluate(detector, TEST).scores
     expected = joint_score(detector._state.familiarity.joint, squared, found.support)

@@ -32,8 +32,8 @@ class Allowance(NamedTuple):
     """
 
     slopes: Array  # [2 axes], from the `_features` to the size, up to a constant
-    knots: Array  # [bands], of that, ascending
-    excess: Array  # [bands], at those
+    knots: Array  # [bands + 1], of that, ascending
+    excess: Array  # [bands + 1], at those
 
     def of(self, points: Array) -> Array:
         sizes = (_features(points) * self.slopes[None]).sum(1)
@@ -62,9 +62,10 @@ def _slopes(points: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
 def fit(
     points: np.ndarray,
     magnitudes: np.ndarray,
+    usable: np.ndarray,
     log_distances: Callable[[np.ndarray], Array],
 ) -> Allowance:
-    """From the training rows, and their `log_distances`, by index, to the others.
+    """From the `usable` training rows, and their `log_distances`, by index, to others.
 
     The rows fall into bands: the smaller half, the next quarter, and so on. If many
     rows of a band are beyond the distance that 95% of all rows keep, its allowance
@@ -72,7 +73,8 @@ def fit(
     """
     slopes = _slopes(points, magnitudes)
     sizes = _features(points) @ slopes
-    rows = np.argsort(-sizes, kind="stable")
+    rows = np.flatnonzero(usable)
+    rows = rows[np.argsort(-sizes[rows], kind="stable")]
     halvings = np.arange(int(np.log2(max(len(rows) / _FEWEST_ROWS, 1))), 0, -1)
     bands = np.split(rows, len(rows) >> halvings)[::-1]
     measured = [x[:: -(-len(x) // _MOST_ROWS)] for x in bands]
@@ -89,4 +91,11 @@ def fit(
         needy |= [np.mean(x > limit) > _MOST_LOST for x in distances]
         beyond = needy * np.maximum(ends - max(limit, ends[0]), 0)
         excess = np.maximum.accumulate(excess + beyond)
+    # Too few rows lie past the last band's middle to measure. There, a squared distance
+    # is taken to grow as the size does.
+    top = magnitudes[bands[-1]].clip(1)
+    knots = np.append(knots, sizes[rows[0]])
+    excess = np.append(
+        excess, excess[-1] + needy[-1] * np.log(top.max() / np.median(top))
+    )
     return Allowance(slopes, knots.astype(np.float32), excess.astype(np.float32))

@@ -49,7 +49,7 @@ class State(NamedTuple):
 
         squared, local = map_blocks(measure, (placed.points, rows.logits), _BLOCK)
         allowance = self.allowance.of(placed.points)
-        log_distances = placed.log_distances(squared) - allowance
+        log_distances = placed.log_distances(squared)
         found = self.familiarity.scores(rows.layers, placed, log_distances, allowance)
         overflowed = jnp.abs(rows.logits) / self.errors.guess_error[None] > LARGEST_NORM
         return found._replace(
@@ -157,7 +157,7 @@ class LatentRegression(Method):
             """A landmark may not have `k` others to measure to."""
             return measure(block)[1] if count > self.k else np.zeros(len(block))
 
-        allowance = large.fit(points, magnitudes, log_distances)
+        allowance = large.fit(points, magnitudes, good, log_distances)
         squared = map_host_blocks(lambda x: measure(x)[0], np.flatnonzero(held))
         fitted, usual = familiarity.fit(
             sample, held, layers, frame, points, squared, allowance.of(points[held])
