@@ -11,7 +11,7 @@ from jaxuq._methods.shared.growth import Growth
 
 # Saved detectors are scored with these, so they never change.
 _SLOPE = 3  # Of the raw score, in the excess
-_FALLBACK = 0.1  # The rate at which an interval tends to the spread of the targets
+_FALLBACK = 0.08  # The rate at which an interval tends to the spread of the targets
 _GROWTH = 0.5  # Likewise of an error's logarithm, for a method that gives no `Growth`
 
 

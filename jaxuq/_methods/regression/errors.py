@@ -23,7 +23,9 @@ from jaxuq._methods.shared.growth import Growth
 from jaxuq._numerics import matrices
 
 _FAMILIAR = 0.9  # The share of familiar rows whose expected errors do not grow.
-_NEAR = 0.7  # The share whose intervals owe nothing to the spread of the targets.
+# The share whose intervals owe nothing to the spread of the targets. The *span* is from
+# their log distance to that of the second share.
+_NEAR, _LEAST_SPAN = (0.8, 0.95), 0.15
 _TAIL = 3  # Mean deviations from the median, past which predictions have few examples
 _ATOM, _ATOM_ROWS = 0.02, 5  # So many targets at their extreme show it to be a limit.
 
@@ -32,7 +34,10 @@ _PRIOR_WEIGHT = 0.05  # Of all training rows together, for where no target is ne
 _CONSTANT = 0.02  # Of a guess's error
 _POWER = 0.25  # Of the squared distance, and of how far a prediction is in a tail
 _LEAN = 0.3  # The share of the neighbours' mean offset that moves the gap to their side
-_FALLBACK = 0.3  # The rate at which sizes tend to the targets' spread, in log distance
+# The rates at which sizes tend to the targets' spread. The first holds for so many
+# spans, and is less where those are long, as in few dimensions, where familiar rows'
+# distances vary by chance. The second is for each unit of log distance beyond.
+_FALLBACK, _SPANS, _FAR_FALLBACK = 0.21, 3, 0.3
 
 
 @saved_as("regression.Targets")
@@ -45,6 +50,7 @@ class Targets(NamedTuple):
     median: Array  # [outputs], of the predictions
     tail: Array  # [outputs], how far from that their tails begin
     near: Array  # [1], the log squared distance from which intervals tend to `central`
+    span: Array  # [1]
 
 
 @saved_as("regression.ErrorModel")
@@ -124,10 +130,10 @@ class ErrorModel(NamedTuple):
         to_ends = predictions - central[..., 0], central[..., 1] - predictions
         # A prediction outside that range may fall short by as much again.
         reach = jnp.maximum(jnp.stack(to_ends, 2), -jnp.minimum(*to_ends)[..., None])
-        excess = jax.nn.relu(log_distances - self.overall.near)
-        return Growth(
-            factor, reach, -jnp.expm1(-_FALLBACK * excess), jnp.zeros_like(excess)
-        )
+        excess, span = jax.nn.relu(log_distances - self.overall.near), self.overall.span
+        within, rate = jnp.minimum(excess, _SPANS * span), _FALLBACK / span / (1 + span)
+        share = -jnp.expm1(-rate * within - _FAR_FALLBACK * (excess - within))
+        return Growth(factor, reach, share, jnp.zeros_like(share))
 
 
 def _spread(targets: np.ndarray) -> np.ndarray:
@@ -149,7 +155,10 @@ def _floors(targets: np.ndarray) -> np.ndarray:
 
 
 def _overall(
-    targets: np.ndarray, predictions: np.ndarray, error: np.ndarray, near: np.ndarray
+    targets: np.ndarray,
+    predictions: np.ndarray,
+    error: np.ndarray,
+    log_distances: np.ndarray,
 ) -> Targets:
     least, middle, greatest = np.quantile(predictions, [0, 0.5, 1], axis=0)
     start = np.where(middle - least <= greatest - middle, least, greatest)
@@ -159,7 +168,9 @@ def _overall(
     central = np.nanquantile(targets, [0.05, 0.95], axis=0).T
     deviation = np.abs(predictions - middle).mean(0)
     tail = _TAIL * np.where(deviation > 0, deviation, _spread(targets))
-    return Targets(central, origins, slopes, middle, tail, near)
+    near, far = np.quantile(log_distances, _NEAR)[:, None]
+    span = np.maximum(far - near, _LEAST_SPAN)
+    return Targets(central, origins, slopes, middle, tail, near, span)
 
 
 def fit(
@@ -183,7 +194,7 @@ def fit(
         np.sqrt(2) * _spread(targets),
         np.quantile(log_distances, [_FAMILIAR]),
         sums(errors) / counts.clip(1),
-        _overall(targets, predictions, mean_error, np.quantile(log_distances, [_NEAR])),
+        _overall(targets, predictions, mean_error, log_distances),
         np.stack([_floors(sample.labels), -_floors(-sample.labels)], 1),
     )
     return jax.tree.map(lambda x: np.ascontiguousarray(x, np.float32), found)
