@@ -24,27 +24,26 @@ def read(path: Path) -> pd.DataFrame:
     return rows
 
 
-def text(rows: pd.DataFrame) -> str:
-    """A table for each kind of rows: the mean ratio, with the coverage in brackets.
-
-    The last column is the mean cost, in forward passes.
-    """
-    found, passes = [], rows.groupby("method")["passes"].mean()
-    for name, part in rows.groupby("rows", sort=False):
-        both = pd.concat([part, part.assign(task="mean")])
-        means = both.groupby(["method", "task"], sort=False)[
-            ["ratio", "coverage"]
-        ].mean()
-        body = [
-            [
-                str(method),
-                *(f"{a:.2f} ({b:.2f})" for a, b in each.to_numpy()),
-                f"{passes[method]:.1f}",
-            ]
-            for method, each in means.groupby("method", sort=False)
+def _table(rows: pd.DataFrame, by: str, title: str, **last: pd.Series) -> str:
+    """The mean ratio with the coverage in brackets, in a column for each value `by`."""
+    means = rows.groupby(["method", by], sort=False)[["ratio", "coverage"]].mean()
+    body = [
+        [
+            str(method),
+            *(f"{a:.2f} ({b:.2f})" for a, b in each.to_numpy()),
+            *(f"{x[method]:.1f}" for x in last.values()),
         ]
-        header = [str(name).capitalize(), *both["task"].unique(), "passes"]
-        found.append(tables.markdown(header, body))
+        for method, each in means.groupby("method", sort=False)
+    ]
+    return tables.markdown([title, *rows[by].unique(), *last], body)
+
+
+def text(rows: pd.DataFrame) -> str:
+    """Means over the tasks, with each cost in forward passes, and then each task."""
+    passes = rows.groupby("method")["passes"].mean()
+    found = [_table(rows, "rows", "Method", passes=passes)]
+    for name, part in rows.groupby("rows", sort=False):
+        found.append(_table(part, "task", str(name).capitalize()))
     return "\n\n".join(found) + "\n"
 
 
