@@ -74,9 +74,9 @@ def _marks(
     marks = np.full((count, *[rows.columns] * output.has_parts), checks.IGNORED)
     if use_own and rows.labels is not None:
         # A model that has no classes can still have rows marked `OTHER`.
-        is_checked = output.ignores and output.outcomes(rows.columns)
+        is_checked = output.outcomes(rows.columns)
         marks = rows.known_labels(output) if is_checked else rows.labels
-    if sheet and output.ignores:
+    if sheet:
         marks[sheet.review.rows[sheet.given]] = sheet.labels[sheet.given]
     return marks
 
@@ -87,6 +87,11 @@ def _marked(
     """The labels of all the traffic, if any are to be used."""
     if not (sheet_paths or use_own):
         return None
+    if not detector.method.output.ignores:
+        raise InputError(
+            "Sheets and --marked give classes, which a regressor lacks. Give its "
+            "targets to `jaxuq update` first, and leave them out here."
+        )
     returned = [sheets.read(path, detector) for path in sheet_paths]
     parts, matched = [], []
     for path in paths:
@@ -96,7 +101,7 @@ def _marked(
         parts.append(_marks(detector, rows, sheet, use_own))
     sheets.check_matched(returned, matched)
     marked = np.concatenate(parts)
-    if detector.method.output.ignores and (marked == checks.IGNORED).all():
+    if (marked == checks.IGNORED).all():
         raise InputError(
             "No row of the traffic has a label. Fill in a sheet, or for --marked save "
             f"an array named 'labels', with {checks.IGNORED} for a row that has none."

@@ -49,6 +49,7 @@ def run(values: flags.FlagValues, paths: list[Path]) -> None:
         stage("choosing")
         asked = options.given(values, ["audit", "budget"])
         asked["groups"] = table.groups_of(detector, rows)
+        asked |= table.own_spread(detector, rows)
         with saved.errors_in(rows.path):
             key = jax.random.key(values.seed)
             picked = review(detector, rows.activations, key, **asked)

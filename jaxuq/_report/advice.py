@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxuq._core.checks import abridged
 from jaxuq._report.history import Course, History
 from jaxuq._report.promise import Status
 
@@ -32,7 +33,7 @@ def _for_labels(history: History, status: Status) -> Iterator[Action]:
     has_changed = history.has_fallen(last) or (last.outlook and last.outlook.changes)
     if not (is_amiss or status == "unknown" or has_changed):
         return
-    if calibration.feedback is None or calibration.request.has_own_spread:
+    if calibration.feedback is None:
         yield Action("Calibrate on recent rows, with their labels if you can get them.")
     elif last.sheet is None:
         text = f"Label a sheet of {history.names[-1]}, for the guard to learn from."
@@ -46,6 +47,26 @@ def _for_labels(history: History, status: Status) -> Iterator[Action]:
             "Label more of the next file, and sooner: the guard corrects itself only "
             "as labels come. Include its accepted rows."
         )
+
+
+def _stopping(history: History, course: Course) -> Action:
+    """Marks spare a classifier's harmless clusters. A regressor has no marks."""
+    name, latest = course.found.name, [x for x in history.weeks if len(x.labelled)][-1]
+    text = (
+        f"Stop cluster {name}, of which this guard still accepts {course.accepted:.0%}."
+    )
+    arguments: list[object] = [latest.path]
+    if history.detector.method.output.ignores:
+        arguments.append(latest.sheet or "--marked")
+    elif len(history.weeks) == 1:
+        arguments.append(f"--clusters={name}")
+    elif harmless := [x.found.name for x in history.courses if x.effect == "harmless"]:
+        text += (
+            f" That also stops cluster {abridged(harmless)}, except where `update` has "
+            "had the targets of like rows."
+        )
+    arguments.append(f"--held_out={history.held_out}")
+    return Action(text, _command(history, "adapt", *arguments))
 
 
 def _for_cluster(history: History, course: Course) -> Iterator[Action]:
@@ -62,13 +83,7 @@ def _for_cluster(history: History, course: Course) -> Iterator[Action]:
     if course.effect != "harmful":
         return
     if course.accepted > _FEW_ACCEPTED and not any(x.is_pending for x in weeks):
-        latest = [week for week in weeks if len(week.labelled)][-1]
-        can_mark = history.detector.method.output.ignores
-        files = [latest.path, *[latest.sheet or "--marked"] * can_mark]
-        yield Action(
-            f"Stop {name}, of which this guard still accepts {course.accepted:.0%}.",
-            _command(history, "adapt", *files, f"--held_out={history.held_out}"),
-        )
+        yield _stopping(history, course)
     if course.other and course.other.estimate > 0.5:
         yield Action(f"Give the model a class for {name}, and train it again.")
     else:

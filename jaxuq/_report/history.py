@@ -13,6 +13,7 @@ from jaxuq._detector.detector import Detector
 from jaxuq._detector.identity import model_changed
 from jaxuq._io.saved import Saved
 from jaxuq._io.sheets import Sheet
+from jaxuq._numerics import weighted
 from jaxuq._report import labels, news, table
 from jaxuq._report.labels import Rate
 
@@ -187,12 +188,20 @@ def _effect(
 def _by_usual_sizes(rows: pd.DataFrame) -> pd.DataFrame:
     """A regressor's, each right if its error is usual for the rows outside clusters.
 
-    Its own interval may hold any target, since it widens for a novel row.
+    Its own interval may hold any target, since it widens for a novel row. The usual
+    errors are weighted, since a sheet has far more than its share of rejected rows.
     """
-    usual = rows[rows["cluster"] < 0].groupby("output")["size"]
-    limits = usual.quantile(table.COVERAGE)[usual.size() >= _FEWEST_USUAL]
-    rows = rows[rows["output"].isin(limits.index)]
-    return rows.assign(right=rows["size"] <= limits[rows["output"]].to_numpy())
+    limits = {
+        output: float(
+            weighted.quantile(
+                x["size"].to_numpy(), table.COVERAGE, x["weight"].to_numpy()
+            )
+        )
+        for output, x in rows[rows["cluster"] < 0].groupby("output")
+        if len(x) >= _FEWEST_USUAL
+    }
+    rows = rows[rows["output"].isin(limits)]
+    return rows.assign(right=rows["size"] <= rows["output"].map(limits))
 
 
 class History(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 from jaxuq._core import checks
 from jaxuq._core.groups import Groups
 from jaxuq._core.naming import saved_as
+from jaxuq._core.own_spread import Quantiles
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, Array, InputError
 from jaxuq._detector import assessment, identity, path, scoring
@@ -153,6 +154,8 @@ def review(
     audit: float | None = None,
     budget: int | None = None,
     groups: Groups = None,
+    scale: Array | None = None,
+    quantiles: Quantiles = None,
 ) -> Review:
     """Picks the rows to label: all that are rejected, and some of the accepted.
 
@@ -168,25 +171,28 @@ def review(
       budget: In the place of `audit`, how many rows to pick in all. Any row may be
         picked, and for a classifier those whose answer is in doubt most often.
       groups: Each row's group, if `calibrate` had them.
+      scale: A regressor's own standard deviations, if `calibrate` had them. They are
+        those that `interval` got for these rows.
+      quantiles: Likewise its own low and high quantiles.
 
     Raises:
       ValueError: If the model has changed since the detector was fitted.
     """
     feedback = calibration_of(detector).feedback
     assert feedback is not None
-    check_on_host("review", detector, traffic, key)
+    check_on_host("review", detector, traffic, key, scale, quantiles)
     _check_amount(audit, budget)
     check_groups(detector, groups, traffic)
-    if calibration_of(detector).request.has_own_spread:
-        raise InputError(
-            "`review` takes no `scale` or `quantiles`, so it cannot follow intervals "
-            "that rest on them. Calibrate without those."
-        )
+    if isinstance(feedback, Tracking):
+        ends.check_own_spread(detector, scale, quantiles)
+    elif scale is not None or quantiles is not None:
+        raise InputError("`scale` and `quantiles` are for regressors. Leave them out.")
     seed = zlib.crc32(_key_data(key))
     if identity.model_changed(detector, traffic):
         raise InputError(identity.MODEL_CHANGED)
-    rows, _ = path.admit(detector, traffic, groups, lone_row=False)
+    rows, _ = path.admit(detector, traffic, groups, scale, quantiles, lone_row=False)
     if isinstance(feedback, Tracking):
+        path.check_own_spread(rows, 0)
         judged = jax.tree.map(to_host, path.answer(_issued, detector, rows))
         levels, most = feedback.levels, ledger.MOST_LABELS // rows.logits.shape[1]
         p_correct = np.full(len(judged.accepted), 0.5)  # Each target tells as much.

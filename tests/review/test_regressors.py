@@ -195,6 +195,42 @@ def test_late_steps_are_followed_each_on_its_own_jointly_and_by_group(forecaster
 
 
 @slow
+@pytest.mark.parametrize("name", ["scale", "quantiles"])
+def test_a_models_own_spread_is_followed_through_files(name, tmp_path):
+    """Only the model knows which rows are noisy. Then all of them err twice as much."""
+    rows, noise = problem(3200, 12, 2)
+    scale = np.random.default_rng(0).lognormal(-2, 0.8, noise.shape)
+    targets = (
+        rows.logits + scale * noise * np.where(np.arange(3200) < 1200, 1, 2)[:, None]
+    )
+    own = {
+        "scale": scale,
+        "quantiles": rows.logits[..., None] + scale[..., None] * [-1, 1],
+    }[name]
+    detector = jaxuq.fit(rows[:200], targets[:200], Spaceless())
+    held_out = {"labels": targets[200:1200], name: own[200:1200]}
+    detector, ends = jaxuq.calibrate(detector, rows[200:1200], **held_out), []
+    for batch in batches(3200)[24:]:
+        given = {name: own[batch]}
+        ends.append(jaxuq.interval(detector, rows[batch], **given))
+        review = jaxuq.review(detector, rows[batch], KEY, audit=1, **given)
+        jaxuq.save(review, tmp_path / "review")
+        review = jaxuq.load(tmp_path / "review")
+        detector = jaxuq.update(detector, review, targets[batch])
+
+    ends, targets, scale = np.concatenate(ends, axis=1), targets[1200:], scale[1200:]
+    covered, is_noisy = covers(ends, targets), scale > np.quantile(scale, 0.8)
+    assert covered.mean() == pytest.approx(0.9, abs=0.02)
+    assert covered[is_noisy].mean() > 0.84
+    best = rows.logits[1200:] + np.multiply.outer([-3.29, 3.29], scale)
+    assert interval_score(ends, targets) < 1.1 * interval_score(best, targets)
+    with pytest.raises(ValueError, match=f"calibrated with .*`{name}`"):
+        jaxuq.review(detector, rows[batch], KEY)
+    with pytest.raises(ValueError, match=f"`{name}` .* row 0"):
+        jaxuq.review(detector, rows[batch], KEY, **{name: np.nan * own[batch]})
+
+
+@slow
 @pytest.mark.parametrize("are_right", [True, False])
 def test_far_rows_pass_once_they_prove_right_and_junk_never(guard, are_right):
     shift = np.array([0, 0, 9, -9])
@@ -288,6 +324,7 @@ def test_faults_are_named(fitted, guard, forecaster):
     unlabelled, targets = jaxuq.calibrate(fitted, HELD_OUT), NEW.logits[:20]
     faults = {
         "held-out ones": lambda: jaxuq.review(unlabelled, NEW, KEY),
+        "has no `scale`": lambda: jaxuq.review(guard, NEW, KEY, scale=np.ones(BATCH)),
         "with nan for none": lambda: jaxuq.update(guard, review, NEW.logits),
         "is infinite": lambda: jaxuq.update(guard, review, targets + np.inf),
         "for classes": lambda: jaxuq.update(guard, review, targets, noise=0.1),
