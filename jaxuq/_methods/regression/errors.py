@@ -23,7 +23,9 @@ from jaxuq._methods.shared.growth import Growth
 from jaxuq._numerics import matrices
 
 _FAMILIAR = 0.9  # The share of familiar rows whose expected errors do not grow.
-_NEAR = 0.7  # The share whose intervals owe nothing to the spread of the targets.
+# The share whose intervals owe nothing to the spread of the targets. The *span* is from
+# their log distance to that of the second share.
+_NEAR, _LEAST_SPAN = (0.8, 0.95), 0.15
 _TAIL = 3  # Mean deviations from the median, past which predictions have few examples
 _ATOM, _ATOM_ROWS = 0.02, 5  # So many targets at their extreme show it to be a limit.
 
@@ -32,20 +34,23 @@ _PRIOR_WEIGHT = 0.05  # Of all training rows together, for where no target is ne
 _CONSTANT = 0.02  # Of a guess's error
 _POWER = 0.25  # Of the squared distance, and of how far a prediction is in a tail
 _LEAN = 0.3  # The share of the neighbours' mean offset that moves the gap to their side
-_FALLBACK = 0.4  # The odds of the targets' spread, for each unit of log distance
+# The rates at which sizes tend to the targets' spread. The first holds for so many
+# spans, and is less where those are long, as in few dimensions, where familiar rows'
+# distances vary by chance. The second is for each unit of log distance beyond.
+_FALLBACK, _SPANS, _FAR_FALLBACK = 0.21, 3, 0.3
 
 
 @saved_as("regression.Targets")
 class Targets(NamedTuple):
     """How the training targets are distributed, and the predictions."""
 
-    mean: Array  # [outputs]
     central: Array  # [outputs, 2], the ends of their central 90%
     origins: Array  # [outputs, 2], zero, and the end of the predictions' short tail
     slopes: Array  # [outputs, 2], the mean error over the mean distance from those
     median: Array  # [outputs], of the predictions
     tail: Array  # [outputs], how far from that their tails begin
     near: Array  # [1], the log squared distance from which intervals tend to `central`
+    span: Array  # [1]
 
 
 @saved_as("regression.ErrorModel")
@@ -121,13 +126,14 @@ class ErrorModel(NamedTuple):
             jnp.abs(predictions - self.overall.median[None]) / self.overall.tail[None]
         )
         factor *= jnp.maximum(in_tail, 1) ** _POWER
-        mean, central = self.overall.mean[None], self.overall.central[None]
+        central = self.overall.central[None]
         to_ends = predictions - central[..., 0], central[..., 1] - predictions
-        # To a target drawn at random. It is large for a prediction beyond them all.
-        typical = jnp.hypot(predictions - mean, self.guess_error[None] / 2**0.5)
-        reach = jnp.maximum(jnp.stack(to_ends, axis=2), typical[..., None])
-        odds = _FALLBACK * jax.nn.relu(log_distances - self.overall.near)
-        return Growth(factor, reach, odds / (1 + odds), jnp.zeros_like(odds))
+        # A prediction outside that range may fall short by as much again.
+        reach = jnp.maximum(jnp.stack(to_ends, 2), -jnp.minimum(*to_ends)[..., None])
+        excess, span = jax.nn.relu(log_distances - self.overall.near), self.overall.span
+        within, rate = jnp.minimum(excess, _SPANS * span), _FALLBACK / span / (1 + span)
+        share = -jnp.expm1(-rate * within - _FAR_FALLBACK * (excess - within))
+        return Growth(factor, reach, share, jnp.zeros_like(share))
 
 
 def _spread(targets: np.ndarray) -> np.ndarray:
@@ -149,7 +155,10 @@ def _floors(targets: np.ndarray) -> np.ndarray:
 
 
 def _overall(
-    targets: np.ndarray, predictions: np.ndarray, error: np.ndarray, near: np.ndarray
+    targets: np.ndarray,
+    predictions: np.ndarray,
+    error: np.ndarray,
+    log_distances: np.ndarray,
 ) -> Targets:
     least, middle, greatest = np.quantile(predictions, [0, 0.5, 1], axis=0)
     start = np.where(middle - least <= greatest - middle, least, greatest)
@@ -159,7 +168,9 @@ def _overall(
     central = np.nanquantile(targets, [0.05, 0.95], axis=0).T
     deviation = np.abs(predictions - middle).mean(0)
     tail = _TAIL * np.where(deviation > 0, deviation, _spread(targets))
-    return Targets(np.nanmean(targets, 0), central, origins, slopes, middle, tail, near)
+    near, far = np.quantile(log_distances, _NEAR)[:, None]
+    span = np.maximum(far - near, _LEAST_SPAN)
+    return Targets(central, origins, slopes, middle, tail, near, span)
 
 
 def fit(
@@ -183,7 +194,7 @@ def fit(
         np.sqrt(2) * _spread(targets),
         np.quantile(log_distances, [_FAMILIAR]),
         sums(errors) / counts.clip(1),
-        _overall(targets, predictions, mean_error, np.quantile(log_distances, [_NEAR])),
+        _overall(targets, predictions, mean_error, log_distances),
         np.stack([_floors(sample.labels), -_floors(-sample.labels)], 1),
     )
     return jax.tree.map(lambda x: np.ascontiguousarray(x, np.float32), found)
