@@ -72,7 +72,7 @@ def harm(data: Tickets) -> None:
         detector = calibrated(data, drawn(data.known, HELD_OUT, random))
         new = jaxuq.watch(detector, on="accuracy")
         usual = functools.partial(drawn, data.known, WEEK, random)
-        topic = data.topic(random)
+        topic, _ = data.topic(random)
         harmed = functools.partial(mixed, data.known, topic, share, WEEK, random)
         for amount in AMOUNTS:
             rested = reviewed(new, usual, QUIET_LABELS, amount)

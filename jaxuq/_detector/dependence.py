@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import signal, special, stats
 
+from jaxuq._core.checks import warn
 from jaxuq._core.types import Array
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 50, 2**15, 8
@@ -21,6 +22,7 @@ _MONOTONE = 0.98  # The correlation of a column with itself sorted
 _SORTED = 0.6  # Cohen's κ between the classes as they came, and as sorting would give
 # For the error of the estimate, and since tuning and `adapt` thin the held-out rows.
 _SAFETY = 1.5
+_FEWEST_SPANS = 10
 
 
 def _standardised(series: np.ndarray) -> np.ndarray:
@@ -86,3 +88,13 @@ def spans(values: Mapping[str, Array], classes: Array | None) -> dict[str, float
     if not _are_dependent(np.hstack([*series.values()])):
         return dict.fromkeys(series, 1.0)
     return {name: 1 + _SAFETY * (_time(x) - 1) for name, x in series.items()}
+
+
+def warn_of_long_runs(rows: int, span: float) -> None:
+    """If so many held-out rows are worth only a few independent ones."""
+    if rows < _FEWEST_SPANS * span:
+        warn(
+            f"The {rows} held-out rows that are used resemble each other in runs of "
+            f"about {span:.0f}, so only gross changes can show. Hold out a longer "
+            "stretch. If they are sorted and the traffic is not, shuffle them."
+        )

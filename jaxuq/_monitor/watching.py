@@ -14,6 +14,7 @@ from jaxuq._core import checks
 from jaxuq._core.naming import saved_as
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Array, InputError
+from jaxuq._detector import dependence
 from jaxuq._detector.calibration.record import Calibration
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._monitor import drift, harm, labels, mix, rows, wealth
@@ -26,7 +27,6 @@ from jaxuq._monitor.wealth import Test, Wealth
 DEFAULT_TOLERANCE = 0.01
 _NAMES = *drift.NAMES, harm.NAME
 _FEWEST_ROWS = 50
-_FEWEST_INDEPENDENT = 10
 _SUSPECT = 0.5  # The evidence from which a test starts again, once its cause is excused
 
 
@@ -262,16 +262,6 @@ def _started(detector: Detector, plan: Plan) -> Monitor:
     )
 
 
-def _warn_of_long_runs(calibration: Calibration, on: Collection[str]) -> None:
-    span = max(calibration.profile.span(x) for x in on) if calibration.profile else 1
-    if calibration.rows < _FEWEST_INDEPENDENT * span:
-        checks.warn(
-            f"The {calibration.rows} held-out rows resemble each other in runs of "
-            f"about {span:.0f}, so the monitor can notice only gross changes. Hold out "
-            "a longer stretch. If they are sorted and the traffic is not, shuffle them."
-        )
-
-
 def watch(
     detector: Detector,
     false_alarm: float = 0.01,
@@ -320,5 +310,7 @@ def watch(
         raise InputError(f"`repeats` must be a positive whole number, not {repeats!r}.")
     settings = np.array([false_alarm, tolerance, repeats], np.float32)
     monitor = _started(detector, _planned(detector, {*names}, settings))
-    _warn_of_long_runs(_calibration(detector), names)
+    if (calibration := _calibration(detector)).profile:
+        span = max(map(calibration.profile.span, names))
+        dependence.warn_of_long_runs(calibration.rows, span)
     return monitor

@@ -127,9 +127,7 @@ def adapt(
     for cluster in _checked(clusters, detector):
         learnt = _joined(learnt, cluster._adaptation)
     if marker is not None:
-        marks = marker.marks()
-        learnt = marking.without_harmless(learnt, marks)
-        others = marking.with_marks(others, marks)
+        learnt, others = marking.applied(marker.marks(), learnt, others)
     changes = jax.tree.map(jnp.asarray, {"_adaptation": learnt, "_others": others})
     adapted = dataclasses.replace(detector, _calibration=None, **changes)
     return _continued(calibrate(adapted, held_out, **calibration), detector)

@@ -13,7 +13,7 @@ from jaxuq._detector.adjustments.clusters import Adaptation
 from jaxuq._detector.adjustments.membership import Membership
 from jaxuq._detector.calibration.request import DEFAULT_KEEP
 from jaxuq._detector.detector import Detector
-from jaxuq._traffic import membership, scan
+from jaxuq._traffic import floods, membership, scan
 from jaxuq._traffic.survey import Survey, Traffic, surveyed
 
 FALSE_ALARM = 0.05
@@ -35,20 +35,24 @@ class Cluster:
       examples: Up to ten of those, the most typical first, with no copies.
       share: The share of the traffic that they make up.
       p_value: The chance that traffic like the held-out rows shows so clear a cluster
-        anywhere. It is never below one over the number of shuffles, which is 1,000
-        unless `false_alarm` needs more.
+        anywhere. But for a flood's, it is never below one over the number of shuffles,
+        which is 1,000 unless `false_alarm` needs more.
+      is_flood: Whether it is one input that came over and over, perhaps with a little
+        jitter. That input may be familiar, and it is the only example.
     """
 
     rows: np.ndarray
     examples: np.ndarray
     share: float
     p_value: float
+    is_flood: bool
     _adaptation: Adaptation  # What stops it
     _state: PyTree  # The detector's, in whose space that lies
 
     def __repr__(self) -> str:
         return (
-            f"Cluster({len(self.rows)} rows, share={self.share:.3g}, "
+            f"Cluster({len(self.rows)} {'copies' if self.is_flood else 'rows'}, "
+            f"share={self.share:.3g}, "
             f"p_value={self.p_value:.3g}, examples={self.examples.tolist()})"
         )
 
@@ -58,20 +62,28 @@ class _Region(NamedTuple):
     left_out: np.ndarray  # Its leave-one-out values in the pool
     least: float
     p_value: float
+    is_flood: bool = False
 
 
-def _regions(pool: scan.Pool, false_alarm: float) -> Iterator[_Region]:
+def _floods(survey: Survey) -> Iterator[_Region]:
+    for flood in survey.floods:
+        values = np.asarray(flood.membership.of(survey.pool.points))
+        yield _Region(flood.membership, values, floods.EDGE, flood.p_value, True)
+
+
+def _crowds(pool: scan.Pool, false_alarm: float) -> Iterator[_Region]:
     """Each is taken out of the pool before the next is looked for."""
     shuffles = max(_SHUFFLES, math.ceil(_SHUFFLES_IN_THE_TAIL / false_alarm))
     random, left, p_value = np.random.default_rng(0), np.arange(len(pool.points)), 0.0
     for centres in _CENTRES:
         ball = scan.best_ball(pool.take(left), shuffles, random)
-        if (p_value := max(p_value, ball.p_value)) > false_alarm:
+        if (p_value := max(p_value, ball.p_value)) > false_alarm - floods.FALSE_ALARM:
             return
         inside = np.isin(np.arange(len(pool.points)), left[ball.rows])
         if (seeds := inside & pool.is_traffic).sum() < 2:
             return
-        grown, values = membership.grown(pool, seeds, centres)
+        free = np.isin(np.arange(len(pool.points)), left)
+        grown, values = membership.grown(pool, seeds, free, centres)
         left = left[~inside[left] & (values[left] < membership.EDGE)]
         # Scattered rows, such as junk, can fill a ball and yet be no crowd.
         if (peak := values[seeds].max()) >= membership.EDGE:
@@ -93,7 +105,7 @@ def _adaptation(survey: Survey, region: _Region) -> Adaptation:
 
 def found_in(detector: Detector, survey: Survey, false_alarm: float) -> list[Cluster]:
     """A row that lies in several regions belongs to the first."""
-    if not (regions := list(_regions(survey.pool, false_alarm))):
+    if not (regions := [*_floods(survey), *_crowds(survey.pool, false_alarm)]):
         return []
     members: list[list[np.ndarray]] = [[] for _ in regions]
     for records in survey.blocks():
@@ -106,12 +118,14 @@ def found_in(detector: Detector, survey: Survey, false_alarm: float) -> list[Clu
     def cluster(region: _Region, rows: np.ndarray) -> Cluster:
         pooled = np.isin(survey.rows, rows)
         values = region.membership.of(survey.pool.points[pooled])
-        examples = survey.rows[pooled][np.argsort(-values)[:_EXAMPLES]]
+        examples = survey.rows[pooled][np.argsort(-values)]
+        examples = examples[: 1 if region.is_flood else _EXAMPLES]
         share, learnt = len(rows) / survey.real, _adaptation(survey, region)
-        return Cluster(rows, examples, share, region.p_value, learnt, detector._state)
+        said = rows, examples, share, region.p_value, region.is_flood
+        return Cluster(*said, learnt, detector._state)
 
     clusters = map(cluster, regions, map(np.concatenate, members))
-    return [x for x in clusters if len(x.examples) > 1]
+    return [x for x in clusters if len(x.examples) > (0 if x.is_flood else 1)]
 
 
 def discover(
@@ -124,12 +138,14 @@ def discover(
 
     A cluster is a crowd of unfamiliar rows that the held-out rows lack. If the traffic
     is like the held-out rows, the list is empty with probability at least
-    `1 − false_alarm`, by a permutation test. Copies of an input count once. A known
-    class that has become commoner is told by its familiar rows, and is not reported.
+    `1 − false_alarm`, by a permutation test. A known class that has become commoner is
+    told by its familiar rows, and is not reported. Copies of an input count once, but a
+    flood of them is a cluster of its own, and comes first.
 
     It searches a sample of 8,192 rows of the traffic and half of the held-out rows,
     which leaves the other half for `adapt`'s thresholds. Then it sorts all of the
-    traffic into at most 20 clusters. It runs on the host, and is deterministic.
+    traffic into at most 5 floods and 20 other clusters. It runs on the host, and is
+    deterministic.
 
     Args:
       detector: Of a default method or of `LatentRegression`, calibrated or not.

@@ -1,5 +1,6 @@
 """The rows of some traffic that have a label, and what those say of each cluster."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxuq._data.labels import real_positions, with_missing
 from jaxuq._detector import identity, path, scoring
 from jaxuq._detector.adjustments import others
 from jaxuq._detector.adjustments.clusters import Adaptation
+from jaxuq._detector.adjustments.membership import Membership
 from jaxuq._detector.adjustments.others import Others
 from jaxuq._detector.detector import Detector
 from jaxuq._traffic.survey import Traffic, batches_of
@@ -20,6 +22,8 @@ from jaxuq._traffic.survey import Traffic, batches_of
 # Of a cluster's marks, the share that must be of known classes, and of those the share
 # that must be right, for it to be harmless. Likeness stops any that are `OTHER`.
 _KNOWN_SHARE, _RIGHT_SHARE = 0.25, 0.6
+_TYPICAL, _MOST_TYPICAL = 0.5, 200  # A membership; rows of one cluster
+_SUSPECT_SHARE = 0.15  # Of those, which may be `OTHER` too
 
 
 class Marks(NamedTuple):
@@ -96,22 +100,41 @@ class Marker:
         return Marks(*map(np.concatenate, zip(*self._found, strict=True)))
 
 
-def with_marks(earlier: Others | None, marks: Marks) -> Others:
-    """The marks take effect when the detector is calibrated."""
-    before = jax.tree.map(to_host, earlier) or others.empty(marks.points.shape[1])
-    points = np.asarray(others.on_sphere(marks.points))
-    return others.with_labels(before, points, marks.other)
-
-
-def without_harmless(learnt: Adaptation | None, marks: Marks) -> Adaptation | None:
-    """Without the clusters whose marked rows were answered rightly."""
-    if learnt is None:
-        return None
+def _are_harmless(learnt: Adaptation, marks: Marks) -> np.ndarray:
+    """For each cluster, whether its marked rows were answered rightly."""
     inside = learnt.values(marks.points) >= learnt.least_membership
     known, right = ((inside & x).sum(1) for x in (~marks.other, marks.right))
-    is_harmless = (known >= _KNOWN_SHARE * inside.sum(1)) & (right > 0)
-    is_harmless &= right >= _RIGHT_SHARE * known
-    if not len(kept := np.flatnonzero(~is_harmless)):
-        return None
-    memberships = tuple(learnt.memberships[i] for i in kept)
-    return learnt._replace(memberships=memberships, gains=learnt.gains[kept])
+    is_known = (known >= _KNOWN_SHARE * inside.sum(1)) & (right > 0)
+    return np.asarray(is_known & (right >= _RIGHT_SHARE * known))
+
+
+def _typical(cluster: Membership, marked: np.ndarray) -> np.ndarray:
+    """Rows of a harmless cluster, `on_sphere`, but for those like the `marked` ones.
+
+    A marked row may share the cluster's harmless trait, such as a footer. These rows
+    show that the trait is not what makes it `OTHER`.
+    """
+    inside = np.asarray(cluster.centres[cluster.of(cluster.centres) >= _TYPICAL])
+    points = np.asarray(others.on_sphere(inside[:_MOST_TYPICAL]))
+    if not (len(marked) and len(points)):
+        return points
+    centre = points.mean(0)
+    likeness = ((points - centre) @ (marked - centre).T).max(1)
+    return points[likeness <= np.quantile(likeness, 1 - _SUSPECT_SHARE)]
+
+
+def applied(
+    marks: Marks, learnt: Adaptation | None, earlier: Others | None
+) -> tuple[Adaptation | None, Others]:
+    """The clusters that are not harmless, and the marks, to be calibrated."""
+    found = jax.tree.map(to_host, earlier) or others.empty(marks.points.shape[1])
+    points = np.asarray(others.on_sphere(marks.points))
+    if learnt is not None:
+        is_harmless = _are_harmless(learnt, marks)
+        for cluster in itertools.compress(learnt.memberships, is_harmless):
+            typical = _typical(cluster, points[marks.other])
+            found = others.with_labels(found, typical, np.zeros(len(typical), bool))
+        kept = tuple(itertools.compress(learnt.memberships, ~is_harmless))
+        learnt = learnt._replace(memberships=kept, gains=learnt.gains[~is_harmless])
+        learnt = learnt if kept else None
+    return learnt, others.with_labels(found, points, marks.other)

@@ -32,17 +32,20 @@ def _local_odds(pool: Pool, seeds: np.ndarray) -> float:
     return (count - held_out) / max(held_out, 1)
 
 
-def grown(pool: Pool, seeds: np.ndarray, centres: int) -> tuple[Membership, np.ndarray]:
+def grown(
+    pool: Pool, seeds: np.ndarray, free: np.ndarray, centres: int
+) -> tuple[Membership, np.ndarray]:
     """The membership of the cluster around the `seeds`, and the pool's values of it.
 
     Within the cluster a row of the traffic has the target 1, and a held-out row cancels
     as many as it stands for. So the regression estimates the share of new rows there
     (du Plessis, Niu and Sugiyama, 2014), and the cluster grows until they run out.
+    It grows only into `free` rows, and not into an earlier cluster that it touches.
     """
     fit = regression(pool.points, seeds, centres, _sharpness(pool.points), _RIDGE).fit
     targets = np.where(pool.is_traffic, 1, -_local_odds(pool, seeds))
     found, values = fit(seeds)
-    inside, unfamiliar = seeds | (values >= 2 * EDGE), ~pool.is_familiar()
+    inside, unfamiliar = seeds | free & (values >= 2 * EDGE), free & ~pool.is_familiar()
     for _ in range(_ROUNDS):
         found, values = fit(inside * targets)
         inside = unfamiliar & (values >= EDGE)

@@ -3,6 +3,7 @@
 Traffic and held-out rows are pooled. The candidate balls and their prior weights come
 from the pool alone, with no regard to which row is which, so shuffling that gives the
 exact null distribution of the best score (Kulldorff, 1997; Westfall and Young, 1993).
+Rows that depend on their neighbours are shuffled in whole runs.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, special, stats
 
-from jaxuq._numerics import knn
+from jaxuq._numerics import conformal, knn
 
 _LEVELS = 0.5, 0.25, 0.1  # Balls are drawn among these least familiar shares.
 _CENTRES = 256  # At each level
@@ -20,6 +21,9 @@ _PRIOR_OFFSET = 4  # Added to a ball's rank
 _SMALLER_CONTROL = 2  # Steps of size below its ball
 _ENRICHMENTS = 2.0 ** np.arange(-4, 6.5, 0.5)  # Of the odds that a row is traffic
 _EM_STEPS = 50
+_FEWEST_OF_CLASS = 2  # Held-out rows
+_MOST_GROWN, _BESIDE = 3, 0.2  # Classes; the share of a ball that one of them has
+_QUANTILES = (np.arange(16) + 0.5) / 16  # That stand for a posterior
 _TINY = 1e-300
 
 
@@ -29,6 +33,8 @@ class Pool(NamedTuple):
     points: np.ndarray  # [n, dimensions], in the method's space
     novelty: np.ndarray  # [n], the raw score, which is low for an unfamiliar row
     is_traffic: np.ndarray  # [n]
+    classes: np.ndarray  # [n], as predicted, or 0
+    runs: np.ndarray  # [n], an id that dependent rows share, all of one side
 
     def take(self, rows: np.ndarray) -> "Pool":
         return Pool(*(x[rows] for x in self))
@@ -40,6 +46,15 @@ class Pool(NamedTuple):
     def is_familiar(self) -> np.ndarray:
         """Which rows are at least as familiar as half of the held-out ones."""
         return self.novelty >= np.median(self.novelty[~self.is_traffic])
+
+    def is_usual(self) -> np.ndarray:
+        """Those, and likewise within a class: a rare one is unfamiliar throughout."""
+        novelty, classes = (x[~self.is_traffic] for x in (self.novelty, self.classes))
+        medians = [
+            np.median(novelty[rows]) if len(rows) >= _FEWEST_OF_CLASS else np.inf
+            for rows in conformal.members(novelty, classes, self.classes.max() + 1)
+        ]
+        return self.is_familiar() | (self.novelty >= np.take(medians, self.classes))
 
     def familiarity(self) -> np.ndarray:
         """Each row's rank in the pool, between 0 and 1."""
@@ -78,13 +93,13 @@ def _counts(members: np.ndarray, sizes: np.ndarray, marks: np.ndarray) -> np.nda
     return (matrix @ marks).reshape(centres, len(sizes), -1).cumsum(1, np.int16)
 
 
-def _posteriors(counts: np.ndarray, size: int, rates: np.ndarray) -> np.ndarray:
+def _posteriors(counts: np.ndarray, size: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """Of each control's rate of held-out rows, `[centres, rates]`, by empirical Bayes.
 
     The prior is the nonparametric maximum-likelihood one (Kiefer and Wolfowitz, 1956).
     Where the mix of classes is as before, it has all its mass at one rate.
     """
-    likelihoods = stats.binom.pmf(counts[:, None], size, rates) + _TINY
+    likelihoods = stats.binom.pmf(counts[:, None], size[..., None], rates) + _TINY
     posteriors = np.ones_like(likelihoods)
     for _ in range(_EM_STEPS):
         posteriors = likelihoods * posteriors.mean(0)
@@ -114,6 +129,31 @@ def _beyond_the_mix(
     return -np.log(np.max([(x * tails).sum(2) for x in beliefs], 0) + _TINY)
 
 
+def _beyond_the_classes(
+    pool: Pool, members: np.ndarray, sizes: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """Likewise, if each predicted class has grown as much as its usual rows have.
+
+    A small class fills only a part of its controls, which would understate its growth.
+    Its errors lie beside it under other names, and have grown as much.
+    """
+    usual, rates = pool.take(pool.is_usual()), 1 / (1 + pool.odds() * _ENRICHMENTS)
+    classes, of_rows = np.unique(pool.classes, return_inverse=True)
+    places = np.searchsorted(classes, usual.classes)
+    held_out, rows = (
+        np.bincount(places, x, len(classes)) for x in (~usual.is_traffic, None)
+    )
+    below = _posteriors(held_out, rows, rates).cumsum(1)
+    likely = rates[(below[:, None] < _QUANTILES[:, None]).sum(2)].astype(np.float32)
+    expected = likely[of_rows[members]].cumsum(1)[:, sizes - 1] / sizes[:, None]
+    for grown in np.argsort(likely.mean(1))[:_MOST_GROWN]:
+        shares = (of_rows[members] == grown).cumsum(1)[:, sizes - 1] / sizes
+        is_beside = shares[..., None] >= _BESIDE
+        expected = np.where(is_beside, np.minimum(expected, likely[grown]), expected)
+    tails = stats.binom.cdf(counts[..., None], sizes[:, None], expected)
+    return np.asarray(-np.log(tails.mean(2) + _TINY))
+
+
 def _best_at_level(
     pool: Pool, rows: np.ndarray, strangeness: np.ndarray, marks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -134,7 +174,8 @@ def _best_at_level(
     # Only the observed score is lowered, which keeps the test valid.
     centroids = points[members[:, :_SMALLEST]].mean(1)
     beyond = _beyond_the_mix(pool, centroids, sizes, counts[..., 0])
-    scores[..., 0] = np.minimum(scores[..., 0], beyond)
+    by_class = _beyond_the_classes(pool, rows[members], sizes, counts[..., 0])
+    scores[..., 0] = np.min([scores[..., 0], beyond, by_class], 0)
     scores += np.log(prior, dtype=np.float32)[..., None]
     centre, size = np.unravel_index(scores[..., 0].argmax(), prior.shape)
     return rows[members[centre, : sizes[size]]], scores.max((0, 1))
@@ -152,9 +193,11 @@ def best_ball(pool: Pool, shuffles: int, random: np.random.Generator) -> Ball:
     strangeness = np.zeros(len(familiarity))
     strangeness[levels[0]] = -special.ndtri(familiarity)[around].mean(1)
 
-    marks = np.tile((~pool.is_traffic).astype(np.int16), (1 + shuffles, 1))
+    _, first, run = np.unique(pool.runs, return_index=True, return_inverse=True)
+    marks = np.tile((~pool.is_traffic[first]).astype(np.int16), (1 + shuffles, 1))
     random.permuted(marks[1:], axis=1, out=marks[1:])
-    found = [_best_at_level(pool, x, strangeness[x], marks.T) for x in levels]
+    marks = marks.T[run]
+    found = [_best_at_level(pool, x, strangeness[x], marks) for x in levels]
     best = np.max([scores for _, scores in found], 0)
     rows, _ = max(found, key=lambda x: x[1][0])
     return Ball(rows, float(np.mean(best >= best[0])))

@@ -15,10 +15,12 @@ from jaxuq._core.checks import as_float32
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import Activations, InputError
 from jaxuq._data import copies, projections
-from jaxuq._detector import identity, leakage, path
+from jaxuq._detector import dependence, identity, leakage, path
 from jaxuq._detector.calibration import split
 from jaxuq._detector.detector import Detector, check_detector
 from jaxuq._detector.scoring import embedded, judge
+from jaxuq._traffic import floods
+from jaxuq._traffic.floods import Flood
 from jaxuq._traffic.scan import Pool
 
 Traffic = Activations | Iterable[Activations] | Callable[[], Iterable[Activations]]
@@ -27,6 +29,7 @@ FEWEST_TRAFFIC, _FEWEST_HELD_OUT = 30, 100
 _MOST_TRAFFIC, _MOST_HELD_OUT = 8192, 4096  # In the pool
 _BLOCK = 4096
 _CHECKED_TOGETHER = 64  # Fewer rows may not show that their model has changed.
+_RUN = 2  # In spans of the held-out half, whose rows lie twice as far apart
 _FAR = 10  # From the origin of the space, where familiar rows lie at about 1
 _BYTES_IN_MEMORY = 2**23  # Of the traffic's records. More go to a temporary file.
 
@@ -36,11 +39,12 @@ class Survey(NamedTuple):
 
     Attributes:
       pool: A sample of the traffic and half of the held-out rows, without copies.
-      rows: The index of each of its rows in the traffic, or -1 if it is held out.
+      rows: The index of each of its rows in the traffic. It is negative if held out.
       raw: Their raw scores.
       spent: The fingerprints of the held-out half.
       real: The rows of the traffic, without padding.
       blocks: Reads the `_records` of all valid rows of the traffic, afresh.
+      floods: In the sample. The pool has one row of each.
     """
 
     pool: Pool
@@ -49,22 +53,26 @@ class Survey(NamedTuple):
     spent: np.ndarray
     real: int
     blocks: Callable[[], Iterator[np.ndarray]]
+    floods: list[Flood]
 
 
 def _read(detector: Detector, rows: path.Rows) -> tuple[jax.Array, ...]:
     found, (points, _) = judge(detector, rows), embedded(detector, rows)
-    return points, jnp.stack([found.raw("both"), found.raw("novelty")], 1), found.valid
+    scores = jnp.stack([found.raw("both"), found.raw("novelty")], 1)
+    return points, scores, jnp.maximum(found.predicted_class, 0), found.valid
 
 
 def _records(detector: Detector, rows: path.Rows, start: int) -> Iterator[np.ndarray]:
-    """The index, scores and point of each valid row, a chunk at a time."""
+    """The index, class, scores and point of each valid row, a chunk at a time."""
     for chunk, real in padding.chunks(rows):
-        points, scores, valid = map(to_host, path.answer(_read, detector, chunk))
+        points, scores, classes, valid = map(
+            to_host, path.answer(_read, detector, chunk)
+        )
         kept = np.flatnonzero(valid[:real])
-        fields = [("row", "i8"), ("scores", "f4", 2), ("point", "f2", points.shape[1:])]
-        records = np.empty(len(kept), fields)
+        fields = [("row", "i8"), ("class", "i4"), ("scores", "f4", 2)]
+        records = np.empty(len(kept), [*fields, ("point", "f2", points.shape[1:])])
         records["row"], records["scores"] = start + kept, scores[kept]
-        records["point"] = points[kept]
+        records["class"], records["point"] = classes[kept], points[kept]
         start += len(valid)
         yield records
 
@@ -160,9 +168,24 @@ def _sample(blocks: Iterable[np.ndarray], count: int) -> np.ndarray:
     )
 
 
+def _run_length(held_out: np.ndarray) -> int:
+    """How many consecutive rows must be shuffled together."""
+    ordered = held_out[np.argsort(held_out["row"])]
+    classes = ordered["class"] if ordered["class"].any() else None
+    span = max(dependence.spans({"scores": ordered["scores"]}, classes).values())
+    dependence.warn_of_long_runs(len(ordered), span)
+    return round(_RUN * span) if span > 1 else 1
+
+
+def _runs(rows: np.ndarray, length: int) -> np.ndarray:
+    """As in `Pool`, for these indices, of which those of held-out rows are negative."""
+    if length == 1:
+        return np.arange(len(rows))
+    return (np.argsort(np.argsort(rows)) - np.sum(rows < 0)) // length
+
+
 def _distinct(held_out: np.ndarray, traffic: np.ndarray) -> np.ndarray:
     """Of an input's copies it keeps one at random, on whichever side that is."""
-    held_out["row"] = -1
     records = np.random.default_rng(0).permutation(np.concatenate([held_out, traffic]))
     points = records["point"].astype(np.float32)
     # Beside a few huge rows, all others would look like copies.
@@ -197,7 +220,13 @@ def surveyed(
         real = _written(detector, traffic, file)
         valid = file.tell() // size
         _check_count("traffic", valid, FEWEST_TRAFFIC)
-        records = _distinct(reference, _sample(blocks(), valid))
+        sample, length = _sample(blocks(), valid), _run_length(reference)
+        reference["row"] = ~reference["row"]
+        found = floods.found_in(sample["point"], reference["point"])
+        copied = [row for x in found for row in x.rows]
+        records = _distinct(reference, np.delete(sample, copied))
+        records = np.append(records, sample[[x.rows[0] for x in found]])
         rows, (raw, novelty) = records["row"], records["scores"].T
-        pool = Pool(records["point"].astype(np.float32), novelty, rows >= 0)
-        yield Survey(pool, rows, raw, spent, real, blocks)
+        points = records["point"].astype(np.float32)
+        pool = Pool(points, novelty, rows >= 0, records["class"], _runs(rows, length))
+        yield Survey(pool, rows, raw, spent, real, blocks, found)

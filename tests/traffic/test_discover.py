@@ -68,7 +68,8 @@ def test_p_values_are_uniform_or_larger_on_clean_pools():
     random, p_values = np.random.default_rng(0), []
     for _ in range(100):
         points = random.standard_t(3, (120, 4)).astype(np.float32)
-        pool = scan.Pool(points, -np.square(points).sum(1), np.arange(120) >= 50)
+        novelty, rows = -np.square(points).sum(1), np.arange(120)
+        pool = scan.Pool(points, novelty, rows >= 50, 0 * rows, rows)
         p_values.append(scan.best_ball(pool, 39, random).p_value)
     assert stats.kstest(p_values, "uniform", alternative="greater").pvalue > 0.05
     assert np.mean(np.array(p_values) <= 0.5) > 0.1  # The test is not merely blind.
@@ -96,20 +97,86 @@ def test_familiar_traffic_in_any_mix_seldom_has_a_cluster(kind, mix):
     assert sum(map(bool, alarms)) <= stats.binom.ppf(0.95, 20, 0.05)
 
 
-@pytest.mark.parametrize(("copies", "jitter"), [(300, 0), (300, 1e-3), (5000, 1e-6)])
-def test_one_input_sent_many_times_is_no_cluster(copies, jitter):
-    random, odd = np.random.default_rng(0), of_classes([NEW], 3)[0]
-    repeated = jax.tree.map(
+def repeated(label, copies, jitter):
+    random, one = np.random.default_rng(0), of_classes([label], 3)[0]
+    return jax.tree.map(
         lambda x: np.float32(x * (1 + jitter * random.normal(size=x.shape))),
-        odd[np.zeros(copies, int)],
+        one[np.zeros(copies, int)],
     )
-    rows = joined(familiar(700, 4)[0], repeated)
-    assert jaxuq.discover(fitted(), rows, HELD_OUT) == []
 
 
-def test_traffic_of_one_input_alone_is_no_cluster():
-    rows = of_classes([NEW], 3)[0][np.zeros(500, int)]
-    assert jaxuq.discover(fitted(), rows, HELD_OUT) == []
+@pytest.mark.parametrize(
+    ("label", "copies", "jitter"), [(NEW, 300, 0), (0, 700, 3e-3), (NEW, 5000, 1e-6)]
+)
+def test_one_input_sent_many_times_is_a_flood_and_no_more(label, copies, jitter):
+    rows = joined(familiar(700, 4)[0], repeated(label, copies, jitter))
+    (flood,) = jaxuq.discover(fitted(), rows, HELD_OUT)
+    assert flood.is_flood
+    np.testing.assert_array_equal(flood.rows, 700 + np.arange(copies))
+    assert len(flood.examples) == 1
+
+
+def test_traffic_of_one_input_alone_is_a_flood():
+    (flood,) = jaxuq.discover(fitted(), repeated(NEW, 500, 0), HELD_OUT)
+    assert (flood.is_flood, flood.share) == (True, 1)
+
+
+@pytest.mark.slow
+def test_retries_and_an_input_that_was_always_common_are_no_flood():
+    retried = familiar(400, 4)[0][np.arange(2000) // 5]
+    assert jaxuq.discover(fitted(), retried, HELD_OUT) == []
+    order = np.random.default_rng(0).permutation(2000)
+    rows, held_out = (
+        joined(familiar(1400, seed)[0], repeated(0, 600, 0))[order] for seed in (4, 1)
+    )
+    assert jaxuq.discover(fitted(), rows, held_out) == []
+
+
+@pytest.mark.slow
+def test_a_flood_hides_no_cluster_and_is_stopped_alone():
+    rows, labels = traffic(1000, 2, new=[(NEW, 0.1)])
+    rows = joined(rows, repeated(0, 1000, 3e-3))
+    flood, crowd = jaxuq.discover(fitted(), rows, HELD_OUT)
+    assert (flood.is_flood, crowd.is_flood) == (True, False)
+    assert np.mean(labels[crowd.rows] == NEW) >= 0.7
+    accepted = jaxuq.accept(jaxuq.adapt(fitted(), rows, HELD_OUT, flood), rows)
+    assert not accepted[1000:].any()
+    assert accepted[:1000][labels == 0].mean() > 0.9
+
+
+@pytest.mark.slow
+def test_a_rare_class_that_has_grown_is_no_cluster():
+    """Its rows are all unfamiliar, since it was as rare in training."""
+    rare, grown = ([x, *[(1 - x) / 3] * 3] for x in (0.014, 0.15))
+    random = np.random.default_rng(0)
+    for _ in range(3):
+        sides = [random.choice(4, 1000, p=x) for x in (grown, rare)]
+        classes, rows = np.concatenate(sides), np.arange(2000)
+        points = np.float32(5 * np.eye(4)[classes] + random.normal(size=(2000, 4)))
+        novelty = random.normal(-3 * (classes == 0))
+        pool = scan.Pool(points, novelty, rows < 1000, classes, rows)
+        assert scan.best_ball(pool, 99, random).p_value > 0.05
+        as_new = pool._replace(classes=classes.clip(1))
+        assert scan.best_ball(as_new, 99, random).p_value == 0.01
+
+
+@pytest.mark.slow
+def test_rows_that_come_in_runs_are_shuffled_in_runs():
+    def runs(seed):
+        random = np.random.default_rng(seed)
+        rows, others = (
+            familiar(100, seed)[0][np.arange(2000) // 20],
+            familiar(2000, seed)[0],
+        )
+        others = others[random.permutation(2000)]
+        return jax.tree.map(lambda x, y: 0.9 * x + 0.1 * y, rows, others)
+
+    order, found = np.random.default_rng(0).permutation(2000), []
+    for seed in range(3):
+        rows, held_out = runs(10 + seed), runs(20 + seed)
+        both = (jaxuq.discover(fitted(), rows, x) for x in (held_out, held_out[order]))
+        found.append([*map(bool, both)])
+    assert np.sum(found, 0).tolist() == [0, 3]
 
 
 def test_batches_give_the_clusters_of_one_array():
