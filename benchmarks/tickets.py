@@ -43,7 +43,7 @@ class Tickets(NamedTuple):
     transfers: np.ndarray
 
     def topic(self, random: np.random.Generator) -> list[LabelledRows]:
-        """A few intents that the model lacks, as `OTHER`: plain, and with the footer."""
+        """A few intents that the model lacks, as `OTHER`: plain, and footed."""
         intents = random.choice(np.unique(self.novel.labels), TOPIC_INTENTS, False)
         found = []
         for rows, labels in (self.novel, self.novel_footed):

@@ -17,10 +17,14 @@ _SPREADS = np.array([1, 1, 1, 1, 0.6, 0.6])
 _FIRST, _SECOND = _WORLD.normal(size=(12, 48)) / 3, _WORLD.normal(size=(48, 32)) / 5
 
 
-def of_classes(labels, seed, kind="classifier"):
-    """Activations of these classes, and what `fit` takes as their labels."""
+def of_classes(labels, seed, kind="classifier", offset=0):
+    """Activations of these classes, and what `fit` takes as their labels.
+
+    An `offset` changes no answer.
+    """
     random, labels = np.random.default_rng(seed), np.asarray(labels)
     x = _MEANS[labels] + _SPREADS[labels, None] * random.normal(size=(len(labels), 12))
+    x[:, -1] += offset
     first = np.logaddexp(0, x @ _FIRST)
     layers = jax.tree.map(np.float32, {"a": first, "b": np.tanh(first @ _SECOND / 4)})
     if kind == "embeddings":

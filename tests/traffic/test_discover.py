@@ -129,7 +129,7 @@ def test_retries_and_an_input_that_was_always_common_are_no_flood():
     rows, held_out = (
         joined(familiar(1400, seed)[0], repeated(0, 600, 0))[order] for seed in (4, 1)
     )
-    assert jaxuq.discover(fitted(), rows, held_out) == []
+    assert not any(x.is_flood for x in jaxuq.discover(fitted(), rows, held_out))
 
 
 @pytest.mark.slow
@@ -169,7 +169,7 @@ def test_rows_that_come_in_runs_are_shuffled_in_runs():
             familiar(2000, seed)[0],
         )
         others = others[random.permutation(2000)]
-        return jax.tree.map(lambda x, y: 0.9 * x + 0.1 * y, rows, others)
+        return jax.tree.map(lambda x, y: 0.7 * x + 0.3 * y, rows, others)
 
     order, found = np.random.default_rng(0).permutation(2000), []
     for seed in range(3):

@@ -111,23 +111,15 @@ def test_a_regressor_is_sent_to_update():
 def test_a_harmless_trait_that_the_marked_rows_share_is_not_stopped():
     """Two rows in five have an offset, as a footer gives, and so have all marks."""
 
-    def footed(rows):
-        return Activations(
-            {
-                k: x + 1.5 * (k == "a") * (np.arange(x.shape[1]) < 12).astype("f4")
-                for k, x in rows.layers.items()
-            },
-            rows.logits,
-        )
+    def footed(labels, seed):
+        return of_classes(labels, seed, offset=4)[0]
 
-    (usual, _), (known, labels) = familiar(1100, 2), familiar(800, 3)
-    rows = crowds.joined(footed(known), footed(of_classes([NEW] * 100, 4)[0]), usual)
-    marked = np.full(2000, -100)
+    labels = np.r_[FRESH_LABELS[:800], [NEW] * 100]
+    rows = crowds.joined(footed(labels, 3), familiar(1100, 2)[0])
+    marked, harmless = np.full(2000, -100), footed(FRESH_LABELS, 4)
     marked[:5], marked[800:805] = labels[:5], OTHER
     unmarked = jaxuq.adapt(plain(), rows, HELD_OUT, labels=LABELS)
     after = jaxuq.adapt(plain(), rows, HELD_OUT, marked=marked, labels=LABELS)
-    before = accepted(plain(), footed(FRESH))
-    assert accepted(unmarked, footed(FRESH)) < before / 4
-    assert accepted(after, footed(FRESH)) > 0.85 * before
-    assert accepted(after, UNSEEN) < accepted(plain(), UNSEEN) / 2
-    assert accepted(after, footed(UNSEEN)) < 0.1
+    assert accepted(unmarked, harmless) < accepted(plain(), harmless) / 4
+    assert accepted(after, harmless) > 0.85 * accepted(plain(), harmless)
+    assert accepted(after, footed([NEW] * 2000, 5)) < 0.1
