@@ -19,7 +19,7 @@ _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 50, 2**15, 8
 _STANDARD_ERRORS = 4.5  # Of an autocorrelation that counts
 _PIECES = 6  # Of a trend
 _MONOTONE = 0.98  # The correlation of a column with itself sorted
-_SORTED = 0.6  # Cohen's κ between the classes as they came, and as sorting would give
+_SORTED, _SLACK = 0.6, 2  # The share of rows in runs, beyond chance; rows past an end
 # For the error of the estimate, and since tuning and `adapt` thin the held-out rows.
 _SAFETY = 1.5
 _FEWEST_SPANS = 10
@@ -47,13 +47,15 @@ def _time(series: np.ndarray) -> float:
 
 
 def _as_sorted(classes: np.ndarray) -> np.ndarray | None:
-    """The classes had each come in one run, if that is nearly how they came."""
-    sizes = np.bincount(classes)
+    """The classes had each come in one run, if most rows lie in such a run."""
+    rows, sizes = len(classes), np.bincount(classes)
     members = np.split(np.argsort(classes, kind="stable"), sizes.cumsum()[:-1])
-    order = np.argsort([x[len(x) // 2] if len(x) else 0 for x in members])
-    runs, chance = np.repeat(order, sizes[order]), np.sum((sizes / len(classes)) ** 2)
-    agreement = np.mean(runs == classes) - chance
-    return runs if agreement > _SORTED * (1 - chance) else None
+    middles = np.array([x[len(x) // 2] if len(x) else 0 for x in members])
+    reach = sizes[classes] / 2 + _SLACK
+    in_run = np.mean(np.abs(np.arange(rows) - middles[classes]) <= reach)
+    chance, order = np.minimum(2 * reach / rows, 1).mean(), np.argsort(middles)
+    is_sorted = in_run - chance > _SORTED * (1 - chance)
+    return np.repeat(order, sizes[order]) if is_sorted else None
 
 
 def _within(series: np.ndarray, strata: np.ndarray) -> np.ndarray:

@@ -22,8 +22,7 @@ _SMALLER_CONTROL = 2  # Steps of size below its ball
 _ENRICHMENTS = 2.0 ** np.arange(-4, 6.5, 0.5)  # Of the odds that a row is traffic
 _EM_STEPS = 50
 _FEWEST_OF_CLASS = 2  # Held-out rows
-_MOST_GROWN, _BESIDE = 3, 0.2  # Classes; the share of a ball that one of them has
-_QUANTILES = (np.arange(16) + 0.5) / 16  # That stand for a posterior
+_GROWN_LEVEL, _BESIDE = 1e-3, 0.2  # Of the test; a class's share of a ball
 _TINY = 1e-300
 
 
@@ -93,13 +92,13 @@ def _counts(members: np.ndarray, sizes: np.ndarray, marks: np.ndarray) -> np.nda
     return (matrix @ marks).reshape(centres, len(sizes), -1).cumsum(1, np.int16)
 
 
-def _posteriors(counts: np.ndarray, size: np.ndarray, rates: np.ndarray) -> np.ndarray:
+def _posteriors(counts: np.ndarray, size: int, rates: np.ndarray) -> np.ndarray:
     """Of each control's rate of held-out rows, `[centres, rates]`, by empirical Bayes.
 
     The prior is the nonparametric maximum-likelihood one (Kiefer and Wolfowitz, 1956).
     Where the mix of classes is as before, it has all its mass at one rate.
     """
-    likelihoods = stats.binom.pmf(counts[:, None], size[..., None], rates) + _TINY
+    likelihoods = stats.binom.pmf(counts[:, None], size, rates) + _TINY
     posteriors = np.ones_like(likelihoods)
     for _ in range(_EM_STEPS):
         posteriors = likelihoods * posteriors.mean(0)
@@ -129,29 +128,26 @@ def _beyond_the_mix(
     return -np.log(np.max([(x * tails).sum(2) for x in beliefs], 0) + _TINY)
 
 
-def _beyond_the_classes(
+def _beyond_grown_classes(
     pool: Pool, members: np.ndarray, sizes: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:
-    """Likewise, if each predicted class has grown as much as its usual rows have.
+    """Likewise, for the balls at a predicted class whose usual rows have plainly grown.
 
     A small class fills only a part of its controls, which would understate its growth.
     Its errors lie beside it under other names, and have grown as much.
     """
-    usual, rates = pool.take(pool.is_usual()), 1 / (1 + pool.odds() * _ENRICHMENTS)
-    classes, of_rows = np.unique(pool.classes, return_inverse=True)
-    places = np.searchsorted(classes, usual.classes)
-    held_out, rows = (
-        np.bincount(places, x, len(classes)) for x in (~usual.is_traffic, None)
-    )
-    below = _posteriors(held_out, rows, rates).cumsum(1)
-    likely = rates[(below[:, None] < _QUANTILES[:, None]).sum(2)].astype(np.float32)
-    expected = likely[of_rows[members]].cumsum(1)[:, sizes - 1] / sizes[:, None]
-    for grown in np.argsort(likely.mean(1))[:_MOST_GROWN]:
-        shares = (of_rows[members] == grown).cumsum(1)[:, sizes - 1] / sizes
-        is_beside = shares[..., None] >= _BESIDE
-        expected = np.where(is_beside, np.minimum(expected, likely[grown]), expected)
-    tails = stats.binom.cdf(counts[..., None], sizes[:, None], expected)
-    return np.asarray(-np.log(tails.mean(2) + _TINY))
+    usual, found = pool.take(pool.is_usual()), np.full(counts.shape, np.inf)
+    rows, held_out = (np.bincount(usual.classes, x) for x in (None, ~usual.is_traffic))
+    chances = stats.binom.cdf(held_out, rows, 1 / (1 + pool.odds())) * len(rows)
+    for k in np.flatnonzero(chances < _GROWN_LEVEL):
+        is_beside = (pool.classes[members] == k).cumsum(1)[
+            :, sizes - 1
+        ] >= _BESIDE * sizes
+        prior = held_out[k] + 0.5, rows[k] - held_out[k] + 0.5
+        tails = stats.betabinom.pmf(np.arange(sizes[-1] + 1), sizes[:, None], *prior)
+        beyond = -np.log(tails.cumsum(1) + _TINY)[np.arange(len(sizes)), counts]
+        found = np.where(is_beside, np.minimum(found, beyond), found)
+    return found
 
 
 def _best_at_level(
@@ -174,7 +170,7 @@ def _best_at_level(
     # Only the observed score is lowered, which keeps the test valid.
     centroids = points[members[:, :_SMALLEST]].mean(1)
     beyond = _beyond_the_mix(pool, centroids, sizes, counts[..., 0])
-    by_class = _beyond_the_classes(pool, rows[members], sizes, counts[..., 0])
+    by_class = _beyond_grown_classes(pool, rows[members], sizes, counts[..., 0])
     scores[..., 0] = np.min([scores[..., 0], beyond, by_class], 0)
     scores += np.log(prior, dtype=np.float32)[..., None]
     centre, size = np.unravel_index(scores[..., 0].argmax(), prior.shape)

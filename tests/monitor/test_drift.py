@@ -331,6 +331,17 @@ def test_dependence_shows_in_a_short_stretch():
     assert min(found) > 10
 
 
+def test_many_small_classes_with_errors_are_seen_to_be_sorted():
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        true = np.sort(random.integers(60, size=400))
+        classes = np.where(
+            random.random(400) < 0.1, random.integers(60, size=400), true
+        )
+        scores = random.normal(random.normal(size=60)[true])
+        assert dependence.spans({"": scores}, classes) == {"": 1, "classes": 1}
+
+
 def test_sorting_is_no_dependence_but_runs_and_panels_are():
     random = np.random.default_rng(0)
     classes = random.integers(10, size=2000)
