@@ -32,6 +32,24 @@ HEAVIEST = 2.5  # A label's weight, at which no bet can lose all
 _GOAL_SHARE = 0.2  # Of the false-alarm rate
 _RUNGS, _ABOVE_THE_LADDER = 32, 0.03  # Likewise
 _STEEPNESS, _STEEPEST = 55, 3  # Of the goals, over the root of the held-out labels
+# Labels are dear, so most stakes open at once or within some hundreds. The rest are
+# spread as a row's are. Each pair is a share, and the labels by which half of it opens.
+_EARLY_STAKES, _LATE_SHARE = ((0.4, 2), (0.4, 600)), 0.2
+
+
+def unstaked(labels: Array) -> Array:
+    """What the bets that open after so many `labels` will stake."""
+    early = sum(share * half / (half + labels) for share, half in _EARLY_STAKES)
+    return early + _LATE_SHARE * wealth.unstaked(labels)
+
+
+def log_stake(labels: Array) -> jax.Array:
+    """The fall in `unstaked` at the next label."""
+    early = sum(
+        share * half / (half + labels) / (half + labels + 1)
+        for share, half in _EARLY_STAKES
+    )
+    return jnp.log(early + _LATE_SHARE * jnp.exp(wealth.log_stake(labels)))
 
 
 class Label(NamedTuple):

@@ -106,7 +106,7 @@ def _advanced(
 
     def step(i: Array, state: tuple[Wealth, Array]) -> tuple[Wealth, Array]:
         (found, steps), label = state, jax.tree.map(lambda x: x[i], labels)
-        stake = wealth.log_stake(wealth.as_number(steps))
+        stake = harm.log_stake(wealth.as_number(steps))
         found = wealth.settled(test, found, stake, label.row, test.gains(label))
         return found, wealth.counted(steps, 1)
 
@@ -179,7 +179,7 @@ def merged(
     for name, test in tests.items():
         each = [int(wealth.as_number(x.steps[name])) for x in replicas]
         own = [x.wealth[name] for x in replicas]
-        found[name] = wealth.merged(test, own, each, independent)
+        found[name] = wealth.merged(test, own, each, independent, harm.unstaked)
         steps[name] = wealth.as_count(total(each))
     rows = wealth.as_count(total(int(wealth.as_number(x.rows)) for x in replicas))
     entries = _joined([x.ledger for x in replicas])

@@ -10,7 +10,7 @@ on the time of the change, whose posterior mean says when that was.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -91,13 +91,13 @@ def as_count(number: int) -> np.ndarray:
     return np.array(divmod(number, _CARRY), np.int32)
 
 
-def _unstaked(steps: Array) -> Array:
+def unstaked(steps: Array) -> Array:
     """What the bets that open from here on will stake."""
     return 1 / np.log(steps + math.e)
 
 
 def log_stake(step: Array, steps: int = 1) -> jax.Array:
-    """The fall in `_unstaked` over so many `steps`, in a form that float32 keeps."""
+    """The fall in `unstaked` over so many `steps`, in a form that float32 keeps."""
     t = step + math.e
     return jnp.log(jnp.log1p(steps / t) / (jnp.log(t) * jnp.log(t + steps)))
 
@@ -142,7 +142,11 @@ def recent(test: Test, wealth: Wealth) -> jax.Array:
 
 
 def merged(
-    test: Test, replicas: Sequence[Wealth], steps: Sequence[int], independent: bool
+    test: Test,
+    replicas: Sequence[Wealth],
+    steps: Sequence[int],
+    independent: bool,
+    schedule: Callable[[Array], Array] = unstaked,
 ) -> Wealth:
     """One wealth, from those of replicas that have taken so many `steps`. On the host.
 
@@ -154,10 +158,10 @@ def merged(
     share = math.log((_MERGED_SHARE if independent else 1) / len(replicas))
     logs = special.logsumexp(each.logs, 0) + share
     if independent:
-        unstaked = np.log(_unstaked(np.array(steps)))[:, None, None]
-        product = np.logaddexp(each.logs, unstaked).sum(0)
+        unopened = np.log(schedule(np.array(steps)))[:, None, None]
+        product = np.logaddexp(each.logs, unopened).sum(0)
         with np.errstate(divide="ignore"):
-            product += np.log(-np.expm1(np.minimum(unstaked.sum() - product, 0)))
+            product += np.log(-np.expm1(np.minimum(unopened.sum() - product, 0)))
         logs = np.logaddexp(logs, product + math.log(_MERGED_SHARE))
     # A replica's rows lie evenly among those of all.
     stretch = sum(steps) / np.maximum(steps, 1) if independent else np.ones(len(steps))

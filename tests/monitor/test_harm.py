@@ -73,6 +73,12 @@ def test_the_ladder_spends_just_the_false_alarm_rate():
     assert spent > 0.008
 
 
+def test_the_stakes_sum_to_one():
+    labels = np.arange(100_000, dtype=np.float32)
+    staked = np.exp(harm.log_stake(labels), dtype=float).cumsum()
+    np.testing.assert_allclose(staked + harm.unstaked(labels + 1), 1, atol=1e-5)
+
+
 @pytest.mark.parametrize("amount", [{"budget": 64}, {"audit": 0.2}])
 def test_a_fall_is_caught_and_dated_and_a_recovery_shows(amount):
     quiet = after(watched(), range(4), **amount)
