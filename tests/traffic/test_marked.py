@@ -106,3 +106,20 @@ def test_a_regressor_is_sent_to_update():
     rows, targets = familiar(200, 1, "regressor")
     with pytest.raises(InputError, match=r"jaxuq\.update"):
         jaxuq.adapt(fitted("regressor"), rows, rows, marked=targets)
+
+
+def test_a_harmless_trait_that_the_marked_rows_share_is_not_stopped():
+    """Two rows in five have an offset, as a footer gives, and so have all marks."""
+
+    def footed(labels, seed):
+        return of_classes(labels, seed, offset=4)[0]
+
+    labels = np.r_[FRESH_LABELS[:800], [NEW] * 100]
+    rows = crowds.joined(footed(labels, 3), familiar(1100, 2)[0])
+    marked, harmless = np.full(2000, -100), footed(FRESH_LABELS, 4)
+    marked[:5], marked[800:805] = labels[:5], OTHER
+    unmarked = jaxuq.adapt(plain(), rows, HELD_OUT, labels=LABELS)
+    after = jaxuq.adapt(plain(), rows, HELD_OUT, marked=marked, labels=LABELS)
+    assert accepted(unmarked, harmless) < accepted(plain(), harmless) / 4
+    assert accepted(after, harmless) > 0.85 * accepted(plain(), harmless)
+    assert accepted(after, footed([NEW] * 2000, 5)) < 0.1
