@@ -223,8 +223,8 @@ def test_intervals_follow_each_group():
         guard = jaxuq.calibrate(detector, rows, labels=targets, groups=groups)
     low, high = jax.jit(jaxuq.interval)(guard, rows, groups=groups)
     inside = np.asarray((low <= targets) & (targets <= high))
-    # ⌈0.9 × 1023⌉ of 1022 rows, and ⌈0.9 × 1022⌉ of 1021.
-    for group, rank in enumerate((921, 920)):
+    # Each end leaves out ⌊0.05 (n + 1)⌋ − 1 = 50 of a group's 1022 or 1021 rows.
+    for group, rank in enumerate((922, 921)):
         np.testing.assert_array_equal(inside[groups == group].sum(0), rank)
     assert np.isposinf(high[-5:]).all()
     with pytest.warns(jaxuq.InputWarning, match="unknown groups 9"):

@@ -111,7 +111,7 @@ def test_a_few_unfamiliar_rows_with_no_label_are_named():
     odd = np.arange(2048) < 60
     layers = {k: np.where(odd[:, None], -30 * x, x) for k, x in HELD_OUT.layers.items()}
     rows = jaxuq.Activations(layers, HELD_OUT.logits)
-    with pytest.warns(InputWarning, match="not familiar, drop that row"):
+    with pytest.warns(InputWarning, match="no known class, give jaxuq.OTHER"):
         jaxuq.calibrate(classifier(), rows, labels=np.where(odd, -100, LABELS))
 
 

@@ -50,7 +50,8 @@ _BENCHMARK = {
     ),
     "questions": (
         ",".join(_QUESTIONS),
-        "What to measure. rates is for the first five.",
+        f"What to measure, or also {', '.join(catalogue.SLOW)}. rates is for the first "
+        "five problems.",
     ),
     "holdout": ("each", "Labels to hold out one at a time, such as 3,7, or each."),
     "dataset": ("mnist", "The data of 4x256, 2x1024 and cnn."),
@@ -203,7 +204,8 @@ def _experiments(
 def run(values: flags.FlagValues, paths: list[Path]) -> None:
     say, out = progress(), expanded(values.out)
     methods = values.parse_choices("methods", values.methods, detectors.NAMES)
-    asked = values.parse_choices("questions", values.questions, _QUESTIONS)
+    known = *_QUESTIONS, *catalogue.SLOW
+    asked = values.parse_choices("questions", values.questions, known)
     results.check_writable(out)
     earlier = standings.recorded(expanded(values.beside)) if values.beside else None
     if values.beside and not ("default" in methods and "auroc" in asked):

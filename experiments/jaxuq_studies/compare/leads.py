@@ -5,7 +5,7 @@ import itertools
 import pandas as pd
 
 from jaxuq_studies.compare import resume
-from jaxuq_studies.compare.questions import brier, rare, shift, traffic
+from jaxuq_studies.compare.questions import brier, labels, rare, shift, traffic
 from jaxuq_studies.compare.questions.ranking import QUESTIONS, UNLABELLED
 from jaxuq_studies.holdout.detectors import OURS
 from jaxuq_studies.reporting import tables
@@ -156,6 +156,8 @@ def text(rows: pd.DataFrame) -> str:
         "rare": rare.text,
         "brier": brier.text,
         "traffic": traffic.text,
+        "marked": labels.marked_text,
+        "worth": labels.worth_text,
     }
     asked = [x for x in makers if (rows["question"] == x).any()]
     found = (table for x in asked for table in makers[x](rows[rows["question"] == x]))

@@ -93,6 +93,10 @@ class Trial(NamedTuple):
             junk[kind] = head({k: scale * v for k, v in familiar.items()})
         return self._replace(junk=junk)
 
+    def novel_rows(self) -> LabelledRows:
+        """Those of `novel` if there are such, and otherwise the novel test rows."""
+        return self.novel() if self.novel else self.test.take(~self.test.known)
+
     def digest(self) -> str:
         """A fingerprint of all but junk and shifts, whatever files it came from."""
         checksum = hashlib.sha256(self.last.encode())

@@ -12,6 +12,7 @@ from jaxuq_studies.compare.experiment import Experiment
 from jaxuq_studies.compare.questions import (
     brier,
     encoders,
+    labels,
     peers,
     ranking,
     rare,
@@ -19,7 +20,8 @@ from jaxuq_studies.compare.questions import (
     traffic,
 )
 
-NAMES = ("auroc", "junk", "few_rows", "shift", "rare", "brier", "traffic")
+NAMES = ("auroc", "junk", "few_rows", "shift", "rare", "brier", "traffic", "marked")
+SLOW = ("worth",)  # Asked only by name
 _COVERAGE = 0.9
 _CHOICES = " as of 0.3"  # Earlier releases stored these peers with fewer choices.
 
@@ -45,7 +47,7 @@ def junk(method: str, experiment: Experiment) -> Iterator[resume.Row]:
 
 
 def rows(question: str, method: str, experiment: Experiment) -> list[resume.Row]:
-    """The rows of `method` for one of `NAMES`, if it is asked that question."""
+    """The rows of `method` for one of `NAMES` or `SLOW`, if it is asked that."""
     if question == "auroc":
         measure = peers.MEASURES.get(method, ranking.measure)
         version = _CHOICES if method in peers.MEASURES else ""
@@ -63,4 +65,8 @@ def rows(question: str, method: str, experiment: Experiment) -> list[resume.Row]
         return experiment.rows(question, method, brier.measure)
     if question == "traffic" and method == "default":
         return experiment.rows(question, method, traffic.measure)
+    if question == "marked" and method == "default":
+        return experiment.rows(question, method, labels.marked)
+    if question == "worth" and method == "default":
+        return experiment.rows(question, method, labels.worth)
     return []

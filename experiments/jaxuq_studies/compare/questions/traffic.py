@@ -11,7 +11,7 @@ import jaxuq
 from jaxuq import Activations, InputError
 from jaxuq_studies.compare import resume
 from jaxuq_studies.compare.experiment import KEEP, Experiment
-from jaxuq_studies.compare.trial import LabelledRows, Trial, hidden
+from jaxuq_studies.compare.trial import LabelledRows, hidden
 from jaxuq_studies.reporting import tables
 
 _ROWS, _MOST_FRESH = 2000, 2048
@@ -85,15 +85,11 @@ def _adadetect(held_out: Activations, drawn: Draw) -> dict[str, np.ndarray]:
     return {k: x <= np.quantile(odd["familiar"], KEEP) for k, x in odd.items()}
 
 
-def _novel(trial: Trial) -> LabelledRows:
-    return trial.novel() if trial.novel else trial.test.take(~trial.test.known)
-
-
 def measure(method: str, experiment: Experiment) -> Iterator[resume.Row]:
     """For each case, what `discover` finds, and the shares of fresh rows accepted."""
     trial, detector = experiment.trial(), experiment.fitted(method)
     assert trial.held_out
-    held_out, novel = trial.held_out.activations, _novel(trial)
+    held_out, novel = trial.held_out.activations, trial.novel_rows()
     familiar = trial.test.activations[trial.test.known]
     plain = jaxuq.calibrate(detector, held_out, KEEP)
     for case, (share, one) in CASES.items():
