@@ -170,6 +170,7 @@ def on_rows(case: Case, detector: jaxuq.Detector) -> dict[str, tuple[Any, Any, A
     found: dict[str, tuple[Any, Any, Any]] = {
         **{function.__name__: (function, detector, rows) for function in functions},
         "observe": (jaxuq.observe, jaxuq.watch(detector), rows),
+        "judge": (jaxuq.judge, jaxuq.watch(detector), rows),
         "nearest": (nearest, (detector, case.held_out.rows), rows),
         "guard": (call, guard, inputs),
     }
@@ -187,7 +188,7 @@ def row_lines(case: Case, detector: jaxuq.Detector, whole: bool) -> Iterator[lis
         for batch, forward in zip((rows[:1], rows), passes, strict=True):
             for form in (jax.jit(function), function):
                 cold, warm = cold_and_warm(functools.partial(form, first, batch))
-                line.append(f"{warm / forward:.1f} ({cold:.1f} s)")
+                line.append(f"{warm / forward:.1f} ({cold:.1f})")
         yield line
 
 
@@ -211,6 +212,15 @@ def on_host(case: Case, detector: jaxuq.Detector, folder: Path) -> dict[str, Wor
         "save": lambda: jaxuq.save(detector, file),
         "load": lambda: jaxuq.load(file),
     }
+    if test.labels is not None:
+        key = jax.random.key(0)
+        reviews: list[jaxuq.Review] = []
+        works["review"] = lambda: reviews.append(
+            jaxuq.review(detector, test.rows, key, budget=100)
+        )
+        works["update"] = lambda: jaxuq.update(
+            detector, reviews[0], test.labels[reviews[0].rows]
+        )
     if case.default in DEFAULTS[:2]:
         estimate = functools.partial(jaxuq.estimate_accuracy, detector, test.rows)
         works["estimate_accuracy"] = estimate
@@ -230,6 +240,8 @@ def commands(case: Case, folder: Path) -> dict[str, Work]:
         "report": "guard.safetensors test.npz --out=report.html",
         "adapt": "guard.safetensors test.npz --held_out=held_out.npz --out=adapted",
     }
+    if case.test.labels is not None:
+        lines["review"] = "guard.safetensors test.npz --budget=100"
     variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs")}
 
     def run(*arguments: str) -> None:
@@ -263,13 +275,13 @@ def measured(case: Case, whole: bool) -> tuple[list[list[str]], dict[str, str]]:
             if not whole and function not in CHIEF:
                 continue
             cold = colds[function] if function in colds else once(work)[1]
-            column[f"`{function}`"] = f"{once(work)[1] / forward:.1f} ({cold:.1f} s)"
+            column[f"`{function}`"] = f"{once(work)[1] / forward:.1f} ({cold:.1f})"
         jaxuq.save(detector, folder / "saved.safetensors")
         size = (folder / "saved.safetensors").stat().st_size
         column["File"] = f"{size / 1e6:.1f} MB"
         if whole:
             for command, work in commands(case, folder).items():
-                column[f"`{command}`"] = f"({once(work)[1]:.1f} s)"
+                column[f"`{command}`"] = f"({once(work)[1]:.1f})"
     return lines, column
 
 

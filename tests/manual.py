@@ -53,6 +53,7 @@ def trained():
         "x_held_out": x[3000:3800],
         "y_held_out": labels[3000:3800],
         "x_new": x[3800:],
+        "y_new": labels[3800:],
     }
 
 

@@ -58,8 +58,9 @@ def test_the_committed_rows_give_their_tables():
 
 def test_the_main_table_is_that_of_the_committed_rows():
     assert leads.summary(AUROCS) in PAGE
-    single = (leads.single_lead(AUROCS, x, "default").mean() for x in ranking.QUESTIONS)
-    assert "by {:.1f}, {:.1f} and {:.1f} points".format(*single) in README
+    for question, peer in (("errors", "Trust Score"), ("novelty", "relative Mahal")):
+        lead = leads.single_lead(AUROCS, question, "default").mean()
+        assert f"{lead:.1f} points above that of {peer}" in README
 
 
 def test_the_other_findings_are_those_of_the_committed_rows():

@@ -48,13 +48,9 @@ def test_a_new_class_is_measured_beside_adadetect(tmp_path, monkeypatch):
 
 def test_the_manuals_figures_are_those_of_the_committed_rows():
     rows = pd.read_csv(ROOT / "docs" / "results" / "traffic.csv")
-    page, readme = (
-        (ROOT / x).read_text("utf-8") for x in ("docs/traffic.md", "README.md")
-    )
+    page = (ROOT / "docs" / "traffic.md").read_text("utf-8")
     shown = traffic.summary(rows).loc["one class, 5%"].iloc[:, :5]
     shown.loc["Mean"] = shown.mean()
     for name, *figures in shown.itertuples():
         cells = (f"{x:.0f}".replace("nan", "-") for x in figures)
         assert f"| {name} | {' | '.join(cells)} |" in page
-    before, after = shown.loc["Mean"].iloc[2:4]
-    assert f"from {before:.0f}% to {after:.0f}%" in readme
