@@ -66,7 +66,10 @@ def test_the_tutorial_prints_what_it_shows(paste, capsys, tmp_path):
     shown = "".join(blocks(PAGES[DOCS / "tutorial.md"], "text"))
     found, expected = map(tutorial_figures, (capsys.readouterr().out, shown))
     for name, (_, tolerances) in TUTORIAL.items():
-        assert (abs(found[name] - expected[name]) <= tolerances).all(), (name, found)
+        assert (abs(found[name] - expected[name]) <= tolerances).all(), (
+            name,
+            str(found),
+        )
     unguarded, guarded = found["wrong"]
     assert guarded < unguarded / 2
     assert found["turned"][1] < found["upright"][1] / 4

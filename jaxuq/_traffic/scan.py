@@ -134,19 +134,22 @@ def _beyond_grown_classes(
     """Likewise, for the balls at a predicted class whose usual rows have plainly grown.
 
     A small class fills only a part of its controls, which would understate its growth.
-    Its errors lie beside it under other names, and have grown as much.
+    Its errors lie beside it under other names, and have grown as much. A ball that only
+    touches it has the excess of that part.
     """
     usual, found = pool.take(pool.is_usual()), np.full(counts.shape, np.inf)
     rows, held_out = (np.bincount(usual.classes, x) for x in (None, ~usual.is_traffic))
-    chances = stats.binom.cdf(held_out, rows, 1 / (1 + pool.odds())) * len(rows)
+    rate = 1 / (1 + pool.odds())
+    chances = stats.binom.cdf(held_out, rows, rate) * len(rows)
     for k in np.flatnonzero(chances < _GROWN_LEVEL):
-        is_beside = (pool.classes[members] == k).cumsum(1)[
-            :, sizes - 1
-        ] >= _BESIDE * sizes
+        share = (pool.classes[members] == k).cumsum(1)[:, sizes - 1] / sizes
         prior = held_out[k] + 0.5, rows[k] - held_out[k] + 0.5
         tails = stats.betabinom.pmf(np.arange(sizes[-1] + 1), sizes[:, None], *prior)
-        beyond = -np.log(tails.cumsum(1) + _TINY)[np.arange(len(sizes)), counts]
-        found = np.where(is_beside, np.minimum(found, beyond), found)
+        as_the_class = tails.cumsum(1)[np.arange(len(sizes)), counts]
+        mixed_rate = rate + share * (prior[0] / sum(prior) - rate)
+        as_a_mix = stats.binom.cdf(counts, sizes, mixed_rate)
+        tail = np.where(share >= _BESIDE, as_the_class, as_a_mix)
+        found = np.minimum(found, -np.log(tail + _TINY))
     return found
 
 

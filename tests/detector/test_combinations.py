@@ -139,7 +139,7 @@ def bound(kind):
 def refusal(options):
     """The name that the message must have, if the combination is refused."""
     if options.adapt and options.kind == "marked":
-        return "Probe has no space"
+        return "Probe has no novelty score"
     if options.goal == "max_error" and options.labels == "no":
         return "`max_error`"
     if options.per_class and options.kind != "classes":

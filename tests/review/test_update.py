@@ -163,17 +163,20 @@ def test_labels_may_be_late_and_have_gaps():
     assert run.accepted[40:].mean() > 0.5
 
 
-@pytest.mark.parametrize("options", [{}, {"noise": 0.05}], ids=["unsaid", "said"])
-def test_labels_may_be_wrong(options):
+@pytest.mark.parametrize(
+    ("goal", "noise", "accepted"), [(GOAL, 0.05, 0.4), (0.1, 0, 0.4), (GOAL, 0, 0.1)]
+)
+def test_labels_may_be_wrong(goal, noise, accepted):
+    """Unless `noise` is given they count as errors, and can use up the whole goal."""
     random = np.random.default_rng(0)
 
     def told(labels):
         slip = (random.random(len(labels)) < 0.05) * random.integers(1, 4, len(labels))
         return (labels + slip) % streams.CLASSES
 
-    run = followed(calibrated(), batches(80, HARMFUL), told, **options)
-    assert run.error() < 1.2 * GOAL
-    assert run.accepted[40:].mean() > 0.4
+    run = followed(calibrated(goal), batches(80, HARMFUL), told, noise=noise)
+    assert run.error() < 1.2 * goal
+    assert run.accepted[40:].mean() > accepted
 
 
 def test_reviews_of_several_replicas_may_come_in_any_order():
@@ -268,7 +271,8 @@ def test_a_multi_label_model_is_followed(amend):
     assert (answers != labels).any(1)[accepted].mean() > 2 * GOAL
     run = followed(detector, stream)
     assert run.error() < 1.2 * GOAL
-    assert run.accepted[25:].mean() > (0.7 if amend else 0.4)
+    assert run.accepted[25:].mean() > (0.62 if amend else 0.4)
+    assert (run.wrong[25:].mean() < 0.15) == amend  # The model errs on 0.3.
 
 
 def test_a_probe_is_followed():

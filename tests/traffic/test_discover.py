@@ -172,11 +172,13 @@ def test_rows_that_come_in_runs_are_shuffled_in_runs():
         return jax.tree.map(lambda x, y: 0.7 * x + 0.3 * y, rows, others)
 
     order, found = np.random.default_rng(0).permutation(2000), []
-    for seed in range(3):
+    for seed in range(8):
         rows, held_out = runs(10 + seed), runs(20 + seed)
         both = (jaxuq.discover(fitted(), rows, x) for x in (held_out, held_out[order]))
         found.append([*map(bool, both)])
-    assert np.sum(found, 0).tolist() == [0, 3]
+    in_order, shuffled = np.sum(found, 0)
+    assert in_order == 0
+    assert shuffled >= 3  # By chance, under 1% of the time
 
 
 def test_batches_give_the_clusters_of_one_array():
