@@ -224,7 +224,7 @@ def test_the_defaults_are_asked_every_question(experiment):
     expected = [roc_auc_score(known.correct, softmax)] * 4
     np.testing.assert_allclose(few["softmax_errors"], expected, atol=1e-4)
     assert few["errors"].nunique() >= 2
-    assert leads.text(rows).count("\n\n") == 14
+    assert leads.text(rows).count("\n\n") == 15
 
 
 def test_only_our_rows_are_measured_again_when_the_code_changes(tmp_path, monkeypatch):
