@@ -61,7 +61,7 @@ from jaxuq._traffic.adapting import adapt
 from jaxuq._traffic.clusters import Cluster, discover
 from jaxuq._traffic.similar import nearest
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 __all__ = [
     "FDBD",

@@ -27,6 +27,7 @@ RESULTS_2 = safetensors.numpy.load_file(DATA / "v2_results.safetensors")
 FILES_2 = sorted({key.partition("/")[0] for key in RESULTS_2} - {"monitor"})
 RESULTS_3 = safetensors.numpy.load_file(DATA / "v3_default_results.safetensors")
 RESULTS_4 = safetensors.numpy.load_file(DATA / "v4_results.safetensors")
+RESULTS_5 = safetensors.numpy.load_file(DATA / "v5_results.safetensors")
 FILES_4 = "adapted", "groups", "multi_label", "rare", "regression"
 
 
@@ -145,9 +146,34 @@ def test_files_of_version_4_give_the_same_results(name):
     check_results(detector, rows, under(name, RESULTS_4), groups)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["monitor", "regression"])
+def test_updated_detectors_of_version_5_give_the_same_results(name):
+    loaded = jaxuq.load(DATA / f"v5_{name}.safetensors")
+    detector = loaded.detector if name == "monitor" else loaded
+    check_results(detector, rows_in(RESULTS_5, name), under(name, RESULTS_5))
+
+
+@pytest.mark.slow
+def test_a_review_of_version_5_gives_its_monitor_the_same_evidence():
+    monitor, review = (
+        jaxuq.load(DATA / f"v5_{name}.safetensors") for name in ("monitor", "review")
+    )
+    np.testing.assert_array_equal(review.rows, RESULTS_5["review/rows"])
+    given = {"review": review, "labels": RESULTS_5["review/labels"]}
+    found = jaxuq.observe(monitor, rows_in(RESULTS_5, "monitor"), **given).evidence
+    chex.assert_trees_all_close(
+        found, {k: x[0] for k, x in under("evidence", RESULTS_5).items()}, rtol=1e-3
+    )
+
+
 @pytest.mark.parametrize(
     "path",
-    [x for x in sorted(DATA.glob("v?_*")) if not x.stem.endswith(("rows", "results"))],
+    [
+        x
+        for x in sorted(DATA.glob("v[1-4]_*"))
+        if not x.stem.endswith(("rows", "results"))
+    ],
     ids=lambda path: path.stem,
 )
 def test_an_earlier_file_is_the_same_if_saved_again(path, tmp_path):
