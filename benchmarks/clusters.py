@@ -90,7 +90,7 @@ def flood(digit: int = 5) -> None:
             jaxuq.adapt(detector, traffic, familiar, floods), traffic
         )
         halves = inside[::2], inside[1::2], accepted[::2], accepted[1::2]
-        found.append([len(floods) == 1, *(np.mean(x) for x in halves)])
+        found.append([float(np.mean(x)) for x in (len(floods) == 1, *halves)])
     print(
         "  one flood in {:.0%} of draws, with {:.1%} of the copies and {:.1%} of the "
         "rest; `adapt` accepts {:.1%} and {:.1%}".format(*np.mean(found, 0))

@@ -8,6 +8,7 @@ Run `cost` on an idle machine. `docs/stream.md` describes the files.
 import argparse
 import functools
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -102,7 +103,7 @@ def steady(flags: argparse.Namespace) -> None:
 
 def worth(flags: argparse.Namespace) -> None:
     """In each stream's first, middle and last 500 rows, under a frozen guard."""
-    streams = {
+    streams: dict[str, Callable[[int], problems.Stream]] = {
         "speakers": problems.speakers,
         "speakers_reversed": functools.partial(problems.speakers, reverse=True),
         "banking": functools.partial(_banking, flags),

@@ -44,9 +44,9 @@ def mixed(
     return both.take(random.permutation(count))
 
 
-def calibrated(data: Tickets, held_out: LabelledRows, **goal: float) -> jaxuq.Detector:
+def calibrated(data: Tickets, held_out: LabelledRows) -> jaxuq.Detector:
     rows, labels = held_out
-    return jaxuq.calibrate(data.detector, rows, labels=labels, **goal)
+    return jaxuq.calibrate(data.detector, rows, labels=labels)
 
 
 def reviewed(
@@ -66,7 +66,7 @@ def reviewed(
 
 def harm(data: Tickets) -> None:
     """Labels until the alarm, when a new topic costs 8 points of accuracy."""
-    share, delays = FALL / data.known.correct.mean(), {}
+    share, delays = FALL / data.known.correct.mean(), dict[str, list[Any]]()
     for seed in range(DRAWS):
         random = np.random.default_rng(seed)
         detector = calibrated(data, drawn(data.known, HELD_OUT, random))
@@ -104,12 +104,13 @@ def limit(_: object) -> None:
         monitors = [
             jaxuq.watch(detector, 0.2, on="accuracy", tolerance=0.05)
         ] * replicas
-        amount, merged = [{"budget": 200}, {"audit": 0.2}][seed % 2], False
+        amount: dict[str, Any] = {"audit": 0.2} if seed % 2 else {"budget": 200}
+        merged = False
         for _ in range(4):
             for i, monitor in enumerate(monitors):
                 rows, labels = answered(2048, 0.15, random)
                 review = jaxuq.review(detector, rows, KEY, **amount)
-                accepted = np.int32(jaxuq.accept(detector, rows))[review.rows]
+                accepted = np.array(jaxuq.accept(detector, rows), int)[review.rows]
                 gaps = (
                     random.random(len(accepted)) < random.uniform(0, 0.6, 2)[accepted]
                 )
@@ -173,7 +174,7 @@ def mix(data: Tickets) -> None:
             }
             for start, x in found.items():
                 case = f"{name}, {start}"
-                alarms[case] = alarms.get(case, 0) + (x.evidence["classes"] >= 1)
+                alarms[case] = alarms.get(case, 0) + int(x.evidence["classes"] >= 1)
     for case, count in alarms.items():
         print(f"  {case}: an alarm in {count} of {DRAWS} draws", flush=True)
 

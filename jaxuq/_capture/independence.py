@@ -165,7 +165,7 @@ def _adds_shards(batch: Batch, shard_map: Any, rows: list[list[int]]) -> bool:
     return any(
         inner.primitive.name.startswith(_COLLECTIVES)
         and not devices.isdisjoint(inner.params["axes"])
-        and batch.axes(inner.invars[0].aval.shape)
+        and batch.axes(getattr(inner.invars[0].aval, "shape", ()))
         and _is_float(inner)
         for inner in equations.nested(shard_map)
     )

@@ -161,8 +161,8 @@ def assessed(detector: Detector, found: Evaluation, rows: Rows) -> Assessment:
     result = Assessment(familiarity, jnp.int32(reason), None, None)
     if not isinstance(calibration.labelled, ClassCalibration):
         return result
-    right, shares = _believed(detector, found, rows)
-    shares = detector.method.output.of_columns(shares) if detector._classes else None
+    right, believed = _believed(detector, found, rows)
+    shares = detector.method.output.of_columns(believed) if detector._classes else None
     return dataclasses.replace(result, _p_correct=right, _probabilities=shares)
 
 
@@ -206,8 +206,8 @@ def _label_set(
     found, calibration = judge(detector, rows), _calibration(detector, "label_set")
     labelled, output = _class_calibration(calibration), detector.method.output
     logs = beliefs.class_scores(output, found, rows.logits, labelled.are_probabilities)
-    logs = probabilities.tempered(logs, labelled.set_inverse_temperature)
-    logs = output.of_columns(jnp.asarray(logs))
+    tempered = probabilities.tempered(logs, labelled.set_inverse_temperature)
+    logs = output.of_columns(jnp.asarray(tempered))
     predicted, classes = found.predicted_class, jnp.arange(logs.shape[1])[None]
     cell = calibration.cell(rows.groups, predicted)[:, None]
     # In its group, the cell that a row would have under each label.
@@ -232,7 +232,7 @@ def _label_set(
     sets |= ~found.valid[:, None]
     if not allow_empty:
         sets |= ~sets.any(1, keepdims=True) & (classes == logs.argmax(1)[:, None])
-    return output.widened(sets, logs, junk)
+    return output.widened(sets, logs, jnp.asarray(junk))
 
 
 def label_set(

@@ -65,6 +65,8 @@ def fit_and_calibrate(
     method = method or method_for(activations, labels)  # A half may be one-hot.
     train, held_out = split.halves(activations, method.output.any_rank)
     if labels is not None and method.output.ignores:
+        assert train.mask is not None
+        assert held_out.mask is not None
         real = train.mask | held_out.mask
         other = _others(labels, real.shape) & real
         train = dataclasses.replace(train, mask=train.mask & ~other)

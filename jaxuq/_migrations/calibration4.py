@@ -137,7 +137,7 @@ def _labelled(fields: Mapping[str, PyTree]) -> Any:
     )
 
 
-def upgraded(goal: Mapping[str, float], fields: Mapping[str, PyTree]) -> Calibration:
+def upgraded(goal: Mapping[str, Any], fields: Mapping[str, PyTree]) -> Calibration:
     """From the goal in a file's description, and its tree of that name."""
     groups, labelled = _groups(fields), _labelled(fields)
     arrays = {

@@ -63,12 +63,12 @@ def upgraded(detector: Detector, *parts: Any) -> Monitor:
     bets, progress = jax.device_get(parts)
     if isinstance(bets, Bets):
         bets, progress = {"novelty": bets}, {"novelty": progress}
-    tests = {name: _test(name, x) for name, x in bets.items()}
+    tests: drift.Tests = {name: _test(name, x) for name, x in bets.items()}
     found = {name: _wealth(tests[name].terms, x) for name, x in progress.items()}
     terms, seen = next(iter(tests.values())).terms, next(iter(progress.values())).seen
     false_alarm = 2 * len(tests) * np.exp(-terms.log_goal)
     settings = np.array([false_alarm, DEFAULT_TOLERANCE, terms.repeats], np.float32)
     # Copies of one file have the same wealth, which stands in for their first row.
     origin = np.nan_to_num(next(iter(found.values())).logs.sum())
-    state = Plan(tests, {}, settings), Observed(found, seen, origin, None)
-    return Monitor(detector, *jax.device_put(state), None)
+    state = Plan(tests, {}, settings), Observed(found, seen, origin, None), None
+    return Monitor(detector, *jax.device_put(state))

@@ -151,6 +151,7 @@ def _excused(calibration: Calibration) -> np.ndarray:
     none = np.full(len(_TAILS), np.inf, np.float32)
     if not (isinstance(feedback, Feedback) and feedback.seen and held_out):
         return none
+    assert held_out.accuracy is not None  # It had labels, or it could not learn.
     odds, raw = feedback.recent.odds, feedback.recent.raw
     right = special.expit(odds.lower_edges()) @ odds.counts.sum(0)
     if right <= (held_out.accuracy - _HARMLESS_FALL) * odds.counts.sum():

@@ -124,11 +124,8 @@ def observed(
     traffic, rows = int(review.counts.sum()), int(wealth.as_number(before.rows))
     if not len(review.rows):
         return before._replace(rows=jnp.asarray(wealth.as_count(rows + traffic)))
-    accepted, given, key = (
-        np.asarray(review.judged.accepted),
-        labels.given,
-        review.id[0],
-    )
+    accepted, given = np.asarray(review.judged.accepted), labels.given
+    key = int(review.id[0])
     side, entries = accepted.astype(int), jax.device_get(before.ledger)
     _warn_of_a_skipped_side(side, given)
     _, (new, audits), is_first = ledger.entered(entries, key, np.stack([given] * 2))
@@ -140,7 +137,7 @@ def observed(
     rate, rows = _rate(review, float(before.audit)), rows + is_first * traffic
     wrong = given & ~agrees(review.judged.details.answers, labels.labels, labels.other)
     places = max(rows - traffic, 0) + np.asarray(review.rows, float)
-    used = {harm.NAME: (taken, shares), harm.GOAL: (audits, 1)}
+    used = {harm.NAME: (taken, shares), harm.GOAL: (audits, np.ones_like(shares))}
     found, steps = dict(before.wealth), dict(before.steps)
     for name, test in tests.items():
         chosen, share = used[name]
@@ -175,7 +172,8 @@ def merged(
     tests: dict[str, Limits], replicas: list[Labelled], independent: bool
 ) -> Labelled:
     """Of replicas on the host."""
-    found, steps, total = {}, {}, sum if independent else max
+    found, steps = {}, dict[str, Array]()
+    total = sum if independent else max
     for name, test in tests.items():
         each = [int(wealth.as_number(x.steps[name])) for x in replicas]
         own = [x.wealth[name] for x in replicas]

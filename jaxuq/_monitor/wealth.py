@@ -165,7 +165,7 @@ def merged(
         logs = np.logaddexp(logs, product + math.log(_MERGED_SHARE))
     # A replica's rows lie evenly among those of all.
     stretch = sum(steps) / np.maximum(steps, 1) if independent else np.ones(len(steps))
-    richest, first = each.logs.argmax(0)[None], each.log_peak.argmax()
+    richest, first = np.argmax(each.logs, 0)[None], each.log_peak.argmax()
     lately = each.lately.sum(0) if independent else each.lately.max(0)
     found = (
         logs,

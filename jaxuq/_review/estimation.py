@@ -68,7 +68,9 @@ def measured(review: Contents, labels: Returned, sides: list[int]) -> Share | No
 
     A side that has no label may be wholly right or wholly wrong. None with no rows.
     """
-    counts, expected = (np.float64(x)[sides] for x in (review.counts, review.expected))
+    counts, expected = (
+        np.asarray(x, float)[sides] for x in (review.counts, review.expected)
+    )
     if not counts.sum():
         return None
     side, details = review.judged.accepted.astype(int), review.judged.details
@@ -77,8 +79,9 @@ def measured(review: Contents, labels: Returned, sides: list[int]) -> Share | No
     total = np.array([expected[blind].sum(), 0, counts[blind].sum()])
     if rows := counts[~blind].sum():
         right = agrees(details.answers, labels.labels, labels.other)
-        sample = right, details.p_correct, standing_for(review, labels.given)
-        found = share(*(x[used] for x in sample), expected[~blind].sum() / rows)
+        p, stand_for = details.p_correct, standing_for(review, labels.given)
+        mean_p = expected[~blind].sum() / rows
+        found = share(right[used], p[used], stand_for[used], mean_p)
         total += rows * np.array(found)
     return Share(*(total / counts.sum()).tolist())
 

@@ -76,6 +76,7 @@ class Marker:
             columns = 1  # An embedding model has no classes, and needs none for these.
         given = shape, columns, batch.mask, labels, output, first
         real = real_positions(*given, others=True)
+        assert real.labels is not None
         chosen = np.concatenate([real.flat, real.others])
         marked = jax.tree.map(lambda x: to_host(x)[chosen], rows)
         points, prediction, valid = map(to_host, path.answer(_read, detector, marked))

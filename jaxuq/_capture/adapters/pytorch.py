@@ -97,4 +97,4 @@ def adapt(model: torch.nn.Module, variables: Any, call: Callable[..., Any]) -> A
             "module.load_state_dict(weights) if you have others."
         )
     runner = Runner(_unwrapped(model), _call_module if call is call_model else call)
-    return Adapter(runner, [], [], _ADVICE, channels="first")
+    return Adapter(runner, [], [], _ADVICE, channels="first")  # type: ignore[arg-type]

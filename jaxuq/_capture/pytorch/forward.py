@@ -112,6 +112,7 @@ class _Collector(Watcher):
         leading = tuple(max(shapes, key=len)[: plan.leading])
         if self._pool is None:
             found, mask = self._at_each_position(found, leading)
+        rows: Any  # A tensor
         for rows in self._given.rows:
             real = rows.cpu().reshape(-1, *[1] * (len(leading) - 1)).expand(leading)
             mask = real if mask is None else mask.cpu() & real

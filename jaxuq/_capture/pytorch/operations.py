@@ -102,7 +102,7 @@ class Writer:
             return [self._reshaped(operands[0], result.aval.shape)]
         if name in _PRODUCTS:
             added, factors = operands[: _PRODUCTS[name]], operands[_PRODUCTS[name] :]
-            return [self._product(*factors[:2], added, result)]
+            return [self._product(factors[0], factors[1], added, result)]
         if name in _REDUCTIONS and len(operands) == 1:
             return [
                 self._reduced(operands[0], arguments.get("dim"), x) for x in results

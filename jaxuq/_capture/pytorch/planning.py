@@ -142,7 +142,7 @@ def plan(
     probe = forward.Trace(None, real.output, graph)
     found = forward.planned(settings, options, probe, reader, given)
     own = {shape for _, shape in graph.attention_masks}
-    covering = given.positions or [np.ones(shape, bool) for shape in own]
+    covering: list[Any] = given.positions or [np.ones(shape, bool) for shape in own]
     if not covering and settings.pool is not pooling.FIRST:
         masks.warn_of_padding(
             rows, {k: x.positions for (k, _), x in found.parts.items()}

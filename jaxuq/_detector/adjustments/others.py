@@ -63,7 +63,7 @@ class Others(NamedTuple):
     gain: Array
 
     @property
-    def is_active(self) -> Array:
+    def is_active(self) -> jax.Array | np.bool_:
         return self.membership.weights.any()
 
     def likeness(self, points: Array) -> Array:
@@ -120,7 +120,9 @@ def refitted(others: Others) -> tuple[Others, np.ndarray]:
 
     Few familiar rows get a likeness of 1, and none if the marked ones lie apart.
     """
-    marked, cleared, held_out = (np.float32(x[x.any(1)]) for x in others[:3])
+    marked, cleared, held_out = (
+        np.asarray(x[x.any(1)], np.float32) for x in others[:3]
+    )
     if not (len(marked) and len(held_out)):
         return others, np.zeros(len(held_out))
     points = np.concatenate([marked, cleared, held_out])

@@ -44,11 +44,11 @@ class Debt(NamedTuple):
     closures: Array
     wait: Array  # Labels until the cell opens again
 
-    def is_pressing(self) -> np.ndarray:
+    def is_pressing(self) -> Array:
         """Whether it has halved the aim, as a stray audit or two do not."""
         return self.aim() < self.usual_aim / 2
 
-    def aim(self) -> np.ndarray:
+    def aim(self) -> Array:
         """The predicted error rate to accept now, which is 0 for a closed cell."""
         return (self.wait <= 0) * self.usual_aim * np.exp(self.log_factor.clip(max=0))
 
@@ -71,7 +71,7 @@ def charged(
     """After the labels of one review's rows, each of which had one of the `chances`."""
 
     def total(values: Array | None) -> np.ndarray:
-        return np.bincount(cell, values, len(debt.since))  # type: ignore[arg-type]
+        return np.bincount(cell, values, len(debt.since))
 
     stands_for = accepted / chances
     excess = total(stands_for * (wrong - max_error))

@@ -53,7 +53,7 @@ def _keep_horizon(request: Request) -> float:
 
 def _set_scores(
     output: Output, logs: Array, labels: np.ndarray, cell: np.ndarray, per_class: bool
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Array, np.ndarray]:
     """Each row's conformity score for label sets, and its cell under its label."""
     logs, labels = np.asarray(logs), labels.clip(0)
     if per_class:

@@ -44,7 +44,7 @@ class Histogram(NamedTuple):
         counts = self.counts * np.exp(-new.sum(1, keepdims=True) / horizon) + new
         return self._replace(counts=np.where(counts > 1e-6, counts, 0).astype("f4"))
 
-    def lowered(self, penalties: np.ndarray) -> "Histogram":
+    def lowered(self, penalties: Array) -> "Histogram":
         """As if each row had lost one of the `penalties`, drawn at random."""
         edges = np.asarray(self.lower_edges())
         bins = np.searchsorted(edges[1:], edges[:, None] - penalties, "right")

@@ -26,7 +26,7 @@ def _parts(detector: Detector) -> tuple[ClassCalibration, Feedback]:
 
 def read(
     detector: Detector, found: Evaluation, logits: Array, points: Array
-) -> tuple[Reading, jax.Array]:
+) -> tuple[Reading, Array]:
     """What the learner reads of rows that were judged as calibrated, and its experts'
     predictions for them.
     """

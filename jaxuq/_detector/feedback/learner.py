@@ -181,9 +181,9 @@ def _change(before: Array, rows: Evidence, said: Opinion, lesson: Lesson) -> np.
 
 def taught(
     learner: Learner,
-    points: np.ndarray,
+    points: Array,
     rows: Evidence,
-    experts: np.ndarray,
+    experts: Array,
     lesson: Lesson,
     newness: np.ndarray,
     amend: bool,
@@ -210,7 +210,7 @@ def taught(
         right = special.expit(said.odds - (2 * right - 1) * special.logit(lesson.noise))
     loss = logistic.binary_loss(np.float64(said.inputs), right, lesson.weights)  # type: ignore[arg-type]
     return Learner(
-        memory.taught(learner.memory, lesson.keys, points, targets),
+        memory.taught(learner.memory, lesson.keys, np.asarray(points), targets),
         stack,
         filtering.updated(learner.correctness, loss, _CORRECTNESS, kept),
         _change(learner.change, rows, said, lesson),

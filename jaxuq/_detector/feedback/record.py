@@ -133,7 +133,7 @@ def set_score(logs: Array) -> Array:
     return logs - xp.log(-xp.expm1(logs))
 
 
-def least_odds(odds: Histogram, aim: np.ndarray) -> np.ndarray:
+def least_odds(odds: Histogram, aim: Array) -> np.ndarray:
     """Each cell's lowest log-odds from which the predicted error rate is the `aim`.
 
     No answer is accepted that is likelier wrong than right.
