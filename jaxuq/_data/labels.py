@@ -77,5 +77,7 @@ def real_positions(
     if labels is None:
         return Real(flat, index, None, None)
     labels = labels[flat]
+    if not len(flat) and labels.ndim == 1 and (output.has_parts or output.gaps):
+        labels = labels.reshape(0, columns)  # No row is left to show their shape.
     checked = output.labels(labels, len(flat), columns, index)
     return Real(flat, index, checked, labels, marked)

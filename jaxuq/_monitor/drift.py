@@ -29,7 +29,7 @@ NAMES = "novelty", "errors", "classes", "predictions"
 FRACTIONS = np.array([0.02, 0.08, 0.25], np.float32)  # Of the wealth, on each row
 _TAILS = np.array([0.01, 0.03, 0.1, 0.3])  # The shares of held-out rows to bet on.
 _SHARES = np.r_[_TAILS, 0.5, 0.7, 0.9]  # Likewise for outputs, whose tails may vanish.
-_HARMLESS_FALL = 0.05  # In the accuracy that an updated detector expects
+_HARMLESS_FALL = 0.05  # In the accuracy that the latest labels show
 _EXCUSED = 0.4  # Of each tail's share, which leaves room for a quantile of few audits
 
 
@@ -152,10 +152,9 @@ def _excused(calibration: Calibration) -> np.ndarray:
     if not (isinstance(feedback, Feedback) and feedback.seen and held_out):
         return none
     assert held_out.accuracy is not None  # It had labels, or it could not learn.
-    odds, raw = feedback.recent.odds, feedback.recent.raw
-    right = special.expit(odds.lower_edges()) @ odds.counts.sum(0)
-    if right <= (held_out.accuracy - _HARMLESS_FALL) * odds.counts.sum():
+    if not feedback.recent.is_harmless_drift(held_out.accuracy - _HARMLESS_FALL):
         return none
+    raw = feedback.recent.raw
     pooled = raw._replace(counts=raw.counts.sum(0, keepdims=True))
     return np.concatenate([pooled.quantile(_EXCUSED * x) for x in _TAILS])
 

@@ -98,7 +98,7 @@ class Monitor:
 
     @property
     def labelled(self) -> Array:
-        """Likewise how many labels have counted for `"accuracy"`."""
+        """Likewise the labels for `"accuracy"`, with up to two gaps in each review."""
         labelled = self._labels
         return (
             wealth.as_number(labelled.steps[harm.NAME]) if labelled else 0 * self.seen
@@ -211,7 +211,7 @@ def _unexcused(tests: Any) -> Any:
 
 def _goes_on(old: Test, found: Wealth, new: Test | None) -> bool:
     """Whether a test of the rows keeps its wealth when it becomes the `new` one."""
-    is_excused = not _are_equal(new, _unexcused(new))
+    is_excused = not (_are_equal(new, _unexcused(new)) or _are_equal(new, old))
     is_lifted = is_excused and wealth.greatest(old, found) > _SUSPECT
     return _are_equal(_unexcused(new), _unexcused(old)) and not is_lifted
 

@@ -165,7 +165,8 @@ def review(
     Args:
       detector: From `calibrate` with `labels`, or from `update`.
       traffic: The rows that it has judged. Padding is never picked.
-      key: A PRNG key. The rows have a say in the draw too, so one key may serve often.
+      key: A PRNG key. The rows have a say in the draw too, so one key may serve often,
+        unless the very same rows come again.
       audit: The share of the accepted rows to pick, 0.05 by default. 1 picks every row,
         for a forecaster whose targets all come in time.
       budget: In the place of `audit`, how many rows to pick in all. Any row may be

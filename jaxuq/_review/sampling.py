@@ -2,7 +2,8 @@
 
 import numpy as np
 
-_UNIFORM_SHARE = 0.4  # Of a budget. It bounds what a label loses if `p_correct` is off.
+# Of a budget. With less, a label is worth under a random one where `p_correct` is off.
+_UNIFORM_SHARE = 0.65
 
 
 def for_audit(accepted: np.ndarray, real: np.ndarray, audit: float) -> np.ndarray:
@@ -29,12 +30,26 @@ def for_budget(p_correct: np.ndarray, real: np.ndarray, budget: int) -> np.ndarr
 def drawn(
     chances: np.ndarray, order: tuple[np.ndarray, ...], random: np.random.Generator
 ) -> np.ndarray:
-    """The rows of a systematic sample (Madow, 1949), ascending.
+    """The rows of an ordered pivotal sample (Deville and Tillé, 1998), ascending.
 
     Rows are sorted by the keys in `order`, so the sample spreads evenly over those.
+    Each in turn duels with the one that holds the chance left over so far. Unlike a
+    systematic sample's, its picks are nearly independent, as the ranges assume.
     """
     rows = np.lexsort((random.random(len(chances)), *order[::-1]))
     rows = rows[(chances[rows] > 0) & (chances[rows] < 1)]
-    passed = np.floor(np.cumsum(chances[rows]) + random.random())
-    picked = rows[np.diff(passed, prepend=0) > 0]
-    return np.union1d(picked, np.flatnonzero(chances >= 1))
+    picked, holder, held = np.flatnonzero(chances >= 1).tolist(), -1, 0.0
+    duels = rows.tolist(), chances[rows].tolist(), random.random(len(rows)).tolist()
+    for row, chance, draw in zip(*duels, strict=True):
+        held += chance
+        if held < 1:
+            holder = row if draw * held < chance else holder
+            continue
+        winner, holder = (
+            (holder, row) if draw * (2 - held) < 1 - chance else (row, holder)
+        )
+        picked.append(winner)
+        held -= 1
+    if random.random() < held:
+        picked.append(holder)
+    return np.sort(np.array(picked, int))

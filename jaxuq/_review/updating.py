@@ -11,7 +11,7 @@ from jaxuq._core import checks
 from jaxuq._core.sharding import check_on_host, to_host
 from jaxuq._core.types import InputError
 from jaxuq._detector.detector import Detector
-from jaxuq._detector.feedback import debt, following, ledger
+from jaxuq._detector.feedback import debt, following, ledger, weighting
 from jaxuq._detector.feedback.learner import Lesson
 from jaxuq._detector.feedback.record import Feedback
 from jaxuq._detector.tracking import following as tracking
@@ -62,7 +62,7 @@ def _classifier(
     if not (is_first or new.any()):
         return detector
     reviewed, is_learnt = judged.details, new & judged.valid
-    weights = following.weights(chances)
+    weights = weighting.for_correctness(chances)
     if others is not None and not others.is_active:
         weights *= ~labels.other  # The first marks explain their own rows.
     keys = ledger.keys(review_id, len(new))
@@ -81,8 +81,8 @@ def _classifier(
         feedback, others = following.with_marks(feedback, *marked)
     sampled = following.Sampled(
         np.where(judged.valid, judged.cell, calibration.cells),
-        is_first / chances,
-        new * standing_for(review, labels.given),
+        weighting.tempered(is_first / chances),
+        new * weighting.tempered(standing_for(review, labels.given)),
     )
     arguments = reviewed, lesson, sampled, is_learnt, not review.seen[0]
     feedback = following.taught(feedback, others, output, request, *arguments)
@@ -129,7 +129,8 @@ def update(
       detector: The latest one.
       review: From `review`, with this detector or an earlier one of the same fit.
       labels: One for each of `review.rows`, in any form that `calibrate` takes. A gap
-        is -100, or NaN for a regressor. `OTHER` marks a row of no known class.
+        is -100, or NaN for a regressor. `OTHER` marks a row of no known class. A
+        multi-label row counts once it has all its labels.
       noise: The share of a classifier's labels that you know to be wrong. By default
         every label is taken for the truth, so a wrong one counts as the model's error.
     """

@@ -24,6 +24,14 @@ def test_each_row_is_drawn_as_often_as_its_chance_says():
     np.testing.assert_allclose(np.bincount(draws.ravel()) / 2000, chances, atol=0.04)
 
 
+def test_a_sample_never_varies_more_than_independent_draws():
+    """A systematic sample takes either all of these or none."""
+    random, every_fourth = np.random.default_rng(0), np.arange(400) % 4 == 0
+    arguments = np.full(400, 0.25), (np.arange(400),), random
+    means = [every_fourth[sampling.drawn(*arguments)].mean() for _ in range(300)]
+    assert np.var(means) == pytest.approx(0.25 * 0.75 / 100, rel=0.25)
+
+
 @pytest.mark.parametrize("right", [10, 50, 90])
 def test_the_range_of_a_plain_sample_is_nearly_clopper_and_pearsons(right):
     sample = np.arange(100) < right, np.full(100, 0.5), np.full(100, 1e6)

@@ -216,6 +216,28 @@ def test_one_large_review_is_learnt():
     assert accepted.mean() > 0.4
 
 
+def test_a_few_labels_of_many_rows_upset_nothing():
+    (rows, labels), (tested, truth) = drawn(2000, 7), drawn(2000, 8)
+    usual = jaxuq.accept(calibrated(), tested).mean()
+    for seed in range(20):
+        review = jaxuq.review(calibrated(), rows, jax.random.key(seed), budget=30)
+        few = np.where(np.arange(30) % 10 * (seed % 2), -100, labels[review.rows])
+        detector = jaxuq.update(calibrated(), review, few)
+        assert jaxuq.accept(detector, tested).mean() > usual - 0.01
+        sets = np.asarray(jaxuq.label_set(detector, tested, 0.99))
+        assert sets[np.arange(2000), truth].mean() > 0.96
+
+
+def test_one_mistaken_mark_costs_few_rows():
+    (rows, labels), tested = drawn(2000, 7), drawn(2000, 8)[0]
+    review = jaxuq.review(calibrated(), rows, KEY)
+    usual = jaxuq.accept(calibrated(), tested).mean()
+    for row in review.rows[[0, 50, 100]]:
+        marked = np.where(review.rows == row, jaxuq.OTHER, labels[review.rows])
+        detector = jaxuq.update(calibrated(), review, marked)
+        assert jaxuq.accept(detector, tested).mean() > usual - 0.03
+
+
 def test_a_jitted_guard_compiles_nothing_for_an_updated_detector():
     accept = jax.jit(chex.assert_max_traces(jaxuq.accept, n=1))
     rows, labels = drawn(100, 9, HARMFUL)
@@ -273,6 +295,20 @@ def test_a_multi_label_model_is_followed(amend):
     assert run.error() < 1.2 * GOAL
     assert run.accepted[25:].mean() > (0.62 if amend else 0.4)
     assert (run.wrong[25:].mean() < 0.15) == amend  # The model errs on 0.3.
+
+
+def test_a_multi_label_row_counts_once_it_is_whole():
+    rows, labels = tagged(2000, 1)
+    detector = jaxuq.calibrate(jaxuq.fit(*tagged(3000, 0)), rows, labels=labels)
+    rows, labels = tagged(100, 2)
+    review = jaxuq.review(detector, rows, KEY, audit=1)
+    with pytest.warns(InputWarning, match="100 of this review's rows lack"):
+        early = jaxuq.update(detector, review, np.where([1, 0, 0], labels, -100))
+    early = jaxuq.update(early, review, [-100] * 100)
+    assert early._calibration.feedback.seen == 0
+    late = jaxuq.update(early, review, [jaxuq.OTHER, *labels[1:].tolist()])
+    assert late._calibration.feedback.seen == 100
+    assert late._others.is_active
 
 
 def test_a_probe_is_followed():

@@ -20,6 +20,8 @@ _STEEPNESS = 4
 _MARKED, _CLEARED, _HELD_OUT, _CENTRES = 128, 256, 384, 192
 _SHARPNESS, _RIDGE = 1.0, 1.0
 _ONSET, _LIKE = 0.8, 0.98  # The shares of held-out rows with a likeness of 0; under 1
+# From the one to the other. A mistaken mark among familiar rows raises theirs by less.
+_LEAST_RISE = 0.2
 _GAIN = 2.5  # Times the gap from the held-out scores' median to the 5th percentile
 
 
@@ -131,7 +133,7 @@ def refitted(others: Others) -> tuple[Others, np.ndarray]:
     found, values = regression.fit(is_marked)
     familiar = values[-len(held_out) :]
     onset, like = np.quantile(familiar, [_ONSET, _LIKE])
-    like = max(like, np.median(values[is_marked]) / 2, onset + 1e-3)
+    like = max(like, np.median(values[is_marked]) / 2, onset + _LEAST_RISE)
     blank = jax.tree.map(np.zeros_like, others.membership)
     others = others._replace(
         membership=jax.tree.map(appended, blank, found),

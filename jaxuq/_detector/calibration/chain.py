@@ -129,8 +129,9 @@ def calibrate(
     check.check_request(detector, request)
     if detector._calibration is not None and detector._calibration.is_updated:
         checks.warn(
-            "A new calibration replaces what this detector has learnt from `update`. "
-            "To keep that and change the goal, use jaxuq.adapt."
+            "A new calibration replaces what this detector has learnt from `update`, "
+            "but for the rows marked OTHER. To keep it all and change the goal, use "
+            "jaxuq.adapt with clusters=[]."
         )
     detector = dataclasses.replace(detector, _calibration=None, _amends=request.amend)
     rows, checked = check.checked(detector, held_out, request, **arrays)

@@ -24,6 +24,7 @@ import numpy as np
 
 from jaxuq._core.naming import saved_as
 from jaxuq._core.types import Array
+from jaxuq._detector.feedback import weighting
 
 _MARGIN, _DEVIATIONS, _CLOSURE_LABELS = 100, 3, 50
 _AIM = 0.7  # Of `max_error`. A few audits cannot tell a rate to a fifth of itself.
@@ -75,7 +76,10 @@ def charged(
 
     stands_for = accepted / chances
     excess = total(stands_for * (wrong - max_error))
-    step = excess / (max_error * (total(stands_for) + _SPREAD_ROWS))
+    rows = weighting.tempered(stands_for)
+    step = total(rows * (wrong - max_error)) / (
+        max_error * (total(rows) + _SPREAD_ROWS)
+    )
     relaxed = debt.log_factor / (1 + np.minimum(total(~accepted) / _RELAXATION, 0.5))
     log_factor = np.clip(relaxed - np.minimum(step, 1.5), *_LOG_FACTORS)
 

@@ -21,6 +21,7 @@ from jaxuq._detector.feedback import debt, histogram, learner, ledger, reading, 
 from jaxuq._detector.feedback.learner import Lesson
 from jaxuq._detector.feedback.memory import SIZE
 from jaxuq._detector.feedback.record import Feedback, Limits, Reading, Recent
+from jaxuq._detector.feedback.weighting import HEAVIEST
 from jaxuq._kinds import Output
 from jaxuq._numerics.conformal import LOWEST
 
@@ -31,10 +32,8 @@ _REJECTED_IN_HORIZON = 25  # Under `keep`
 # Under `max_error` the score still rejects its share of the rows, up to this. Labels
 # say nothing of a class that is yet to come, so only the score stops its first rows.
 _MOST_BY_SCORE = 0.2
-_UNFAMILIAR_SHARES = 0.08, 0.12  # Of the traffic: as by chance, and plainly more
 _FAR = 0.5  # An unfamiliarity that hardly any held-out row has
 _STEP = 64  # The most labels that are learnt at once
-_HEAVIEST = 5  # A label's weight in the regression for correctness
 
 
 @saved_as("feedback.Reviewed")
@@ -105,6 +104,7 @@ def started(
         start(true, known, _SETS_HORIZON),
         histogram.started(true[missable], by_label[missable], cells, _SETS_HORIZON),
         np.array([histogram.CENTRE], np.float32),
+        np.zeros(3, np.float32),
     )
 
     least, owed = np.asarray(thresholds.least), None
@@ -156,6 +156,16 @@ class Sampled(NamedTuple):
     labels: np.ndarray
 
 
+def _outcomes(
+    before: Array, reviewed: Reviewed, lesson: Lesson, weights: np.ndarray
+) -> np.ndarray:
+    """As in `Recent`. An audit counts for a few rows, and `p_correct` for the rest."""
+    p, right = reviewed.p_correct, lesson.agrees(reviewed.answers)
+    expected = weights @ p + weights.clip(max=HEAVIEST) @ (right - p)
+    new = np.array([np.count_nonzero(weights), weights.sum(), expected])
+    return np.asarray(before * np.exp(-new[1] / _ODDS_HORIZON) + new, np.float32)
+
+
 def _recorded(
     feedback: Feedback,
     output: Output,
@@ -191,6 +201,7 @@ def _recorded(
         recent.by_prediction.added(true, cell, for_sets, _SETS_HORIZON),
         recent.by_label.added(true, by_label, missable, _SETS_HORIZON),
         np.float32(unfamiliar / (weights.sum() + _ODDS_HORIZON)),  # type: ignore[arg-type]
+        _outcomes(recent.outcomes, reviewed, lesson, sampled.labels),
     )
 
 
@@ -200,7 +211,8 @@ def _newness(recent: Recent, rows: Reading) -> np.ndarray:
     Some rows are unfamiliar in any traffic, and most of their answers are right. If
     those vouched for their neighbours, an unknown class beside them would be let in.
     """
-    unfamiliarity, (usual, drifted) = rows.evidence.unfamiliarity, _UNFAMILIAR_SHARES
+    unfamiliarity = rows.evidence.unfamiliarity
+    usual, drifted = record.UNFAMILIAR_SHARES
     drift = np.clip((recent.unfamiliar - usual) / (drifted - usual), 0, 1)
     return np.where(rows.novel | (unfamiliarity > _FAR), 1, drift * (unfamiliarity > 0))
 
@@ -244,15 +256,6 @@ def _under(marks: Others | None, rows: Reading) -> Reading:
     penalty, evidence = marks.gain * likeness, rows.evidence._replace(likeness=likeness)
     raw = rows.raw + rows.penalty - penalty
     return rows._replace(raw=raw, evidence=evidence, penalty=penalty)
-
-
-def weights(chances: np.ndarray) -> np.ndarray:
-    """Of labels, in the regression for correctness.
-
-    The inverse of their chances would leave it to a few audits, and equal weights to
-    the rejected rows.
-    """
-    return np.asarray(np.sqrt(chances.max() / chances).clip(max=_HEAVIEST))
 
 
 def taught(

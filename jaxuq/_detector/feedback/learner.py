@@ -36,7 +36,8 @@ _PROVEN_NEARBY, _PROVEN_TRAIT = (0.2, 0.5), (0.35, 0.65)
 _MOST_COLUMNS = 256  # More outcomes share them, told apart by their probabilities.
 _HALF_LIFE = 200  # In labels
 _CHANGED, _HANDICAP = 6, 0.02  # In nats, and in nats for each label
-_STACK = Prior(np.r_[1, 0, [0.7] * EXPERTS], np.r_[4, 4, [0.3] * EXPERTS])
+# The first slope is held firmly, or both regressions would correct for one sure error.
+_STACK = Prior(np.r_[1, 0, [0.7] * EXPERTS], np.r_[100, 4, [0.3] * EXPERTS])
 _CORRECTNESS = Prior(np.array([1.0, 0, 1, 1, 0, 0]), np.array([30.0, 30, 4, 4, 2, 2]))
 
 
@@ -208,7 +209,7 @@ def taught(
     right = lesson.agrees(said.answers).astype(float)
     if lesson.noise:  # One step of expectation–maximisation
         right = special.expit(said.odds - (2 * right - 1) * special.logit(lesson.noise))
-    loss = logistic.binary_loss(np.float64(said.inputs), right, lesson.weights)  # type: ignore[arg-type]
+    loss = logistic.binary_loss(np.asarray(said.inputs, float), right, lesson.weights)
     return Learner(
         memory.taught(learner.memory, lesson.keys, np.asarray(points), targets),
         stack,

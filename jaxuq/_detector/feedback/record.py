@@ -16,6 +16,8 @@ from jaxuq._detector.feedback.ledger import Ledger
 # Smaller changes in the log-odds leave the score alone, so that without drift rows rank
 # as they were calibrated to. Saved detectors are scored with this.
 _DEAD_BAND = 1
+UNFAMILIAR_SHARES = 0.08, 0.12  # Of the traffic: as by chance, and plainly more
+_FEWEST_LABELS = 20
 
 
 @saved_as("feedback.Recent")
@@ -28,6 +30,13 @@ class Recent(NamedTuple):
     by_prediction: Histogram  # As in `ClassCalibration`
     by_label: Histogram
     unfamiliar: Array  # [1], the share of rows that are, which was 5% when held out
+    outcomes: Array  # [3]: labels, the rows that they stand for, and the right ones
+
+    def is_harmless_drift(self, least_accuracy: Array) -> bool:
+        """Whether rows are unusual, and yet enough labels show this accuracy."""
+        labels, rows, right = np.asarray(self.outcomes)
+        is_shown = labels >= _FEWEST_LABELS and right > least_accuracy * rows
+        return bool(is_shown and self.unfamiliar[0] > UNFAMILIAR_SHARES[0])
 
 
 @saved_as("feedback.Limits")

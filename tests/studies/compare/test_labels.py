@@ -48,5 +48,5 @@ def test_the_manuals_figures_are_those_of_the_committed_rows():
     assert "from {:.0f}% to {:.0f}, {:.0f} and {:.0f}%".format(*means) in traffic
     assert means["5 marked"] <= means["0 marked"] / 2
     worth = rows.query("question == 'worth'")["worth"]
-    assert f"worth {worth.mean():.1f} random ones on average" in accuracy
+    assert f"worth {worth.median():.1f} random ones at the median" in accuracy
     assert f"{worth.min():.2f} at worst" in accuracy

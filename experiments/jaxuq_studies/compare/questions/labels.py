@@ -16,7 +16,8 @@ BUDGET = 100
 MARKS = 1, 5, 20
 _MOST_ROWS, _FEWEST_FRESH = 512, 10
 # Draws go on while the worth is within three standard errors of a random label's.
-_FIRST_DRAWS, _MOST_DRAWS = 100, 1600
+_FIRST_DRAWS, _MOST_DRAWS = 200, 1600
+_SLACK = 1e-6  # For the end of a range that is exact
 _CLASSES = 3  # New ones, in each trial
 
 
@@ -36,10 +37,9 @@ def label_worth(detector: jaxuq.Detector, rows: LabelledRows) -> resume.Row:
         review = jaxuq.review(detector, traffic, jax.random.key(seed), budget=BUDGET)
         labels = rows.labels[review.rows]
         x = jaxuq.estimate_accuracy(detector, traffic, review=review, labels=labels)
-        slack = 1e-6  # For an end that is exact
-        holds = x.low - slack <= truth <= x.high + slack
-        ends = x.error_low or 0, x.error_high or 0
-        return (x.accuracy - truth) ** 2, holds, ends[0] - slack <= error <= ends[1]
+        holds = x.low - _SLACK <= truth <= x.high + _SLACK
+        low, high = x.error_low or 0, x.error_high or 0
+        return (x.accuracy - truth) ** 2, holds, low - _SLACK <= error <= high + _SLACK
 
     found = [drawn(seed) for seed in range(_FIRST_DRAWS)]
     while len(found) < _MOST_DRAWS:
