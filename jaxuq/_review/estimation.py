@@ -15,7 +15,7 @@ from jaxuq._detector.feedback.learner import agrees
 from jaxuq._review.labels import Returned, contents_of, returned, standing_for
 from jaxuq._review.reviewing import Contents, Review
 
-_TAIL = 0.04  # On each side of a 90% range, since the Beta distribution is not exact
+_TAIL = 0.05  # On each side of a range
 _SLOPE_PRIOR = 0.5, 2.0  # Its mean, and its weight as a sum of squares of `p_correct`
 
 

@@ -84,6 +84,18 @@ def test_what_labels_showed_harmful_still_does():
     assert jaxuq.observe(monitor, harmed(2)[0]).alarm
 
 
+def test_no_alarm_is_lifted_by_labels_of_junk_or_of_other_rows():
+    def with_junk(seed):
+        rows, labels = familiar(ROWS, seed)
+        odd = jax.tree.map(lambda x: 9 * x[:, ::-1], rows[: ROWS // 2])
+        marked = np.where(np.arange(ROWS) < ROWS // 2, jaxuq.OTHER, labels)
+        return joined(odd, rows[ROWS // 2 :]), marked
+
+    monitor = jaxuq.observe(jaxuq.watch(detector()), with_junk(2)[0])
+    for traffic in (with_junk, functools.partial(familiar, ROWS)):
+        assert monitor.with_detector(updated(traffic)).alarm
+
+
 def test_a_new_calibration_starts_the_tests_again():
     monitor = jaxuq.observe(jaxuq.watch(detector()), restyled(2)[0])
     held_out = joined(*(restyled(seed)[0] for seed in range(3, 7)))[:2000]

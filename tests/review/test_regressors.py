@@ -385,3 +385,18 @@ def test_a_row_is_whole_once_its_last_target_has_come():
     np.testing.assert_array_equal(worst, [[0.5, 1]])
     assert not is_first.any()
     assert not rows.keys.any()
+
+
+@slow
+@pytest.mark.parametrize("mark", [-100, jaxuq.OTHER])
+def test_a_classifiers_mark_is_no_target(mark):
+    (train, noise), (rows, other_noise) = problem(1000, 0, 2), problem(500, 1, 2)
+    detector = jaxuq.fit(train, targets_of(train, noise), jaxuq.LatentRegression())
+    targets = targets_of(rows, other_noise)
+    detector = jaxuq.calibrate(detector, rows, labels=targets)
+    review = jaxuq.review(detector, rows, KEY, audit=1)
+    targets[7] = mark
+    with pytest.raises(jaxuq.InputError, match=r"Row 7 .* write NaN"):
+        jaxuq.update(detector, review, targets)
+    empty = jaxuq.review(detector, rows[:0], KEY)
+    assert jaxuq.update(detector, empty, []) is detector

@@ -16,8 +16,8 @@ KEY = jax.random.key(0)
 def test_each_row_is_drawn_as_often_as_its_chance_says():
     random = np.random.default_rng(0)
     p = random.beta(0.5, 0.5, 40)
-    chances = sampling.for_budget(p, np.arange(40) >= 2, 30)
-    assert chances.sum() == pytest.approx(30)
+    chances = sampling.for_budget(p, np.arange(40) >= 2, 33)
+    assert chances.sum() == pytest.approx(33)
     assert chances.max() == 1
     assert not chances[:2].any()
     draws = np.array([sampling.drawn(chances, (p,), random) for _ in range(2000)])
