@@ -90,7 +90,7 @@ def steady(flags: argparse.Namespace) -> None:
         for seed in range(SEEDS):
             stream = source(seed)
             default = jaxuq.fit(*stream.train)
-            for method in ("frozen", "update", "amend"):
+            for method in ("frozen", "update"):
                 batches = classifiers.run(stream, method, default, 0.05, seed)
                 rows += [{"method": method} | x for x in batches]
         counts = pd.DataFrame(rows).groupby("method", sort=False).sum()

@@ -120,7 +120,7 @@ def limit(_: object) -> None:
         alarms += bool(monitors[0].alarm), merged
     print(
         f"  with gaps, at false_alarm=0.2: {alarms[0]} of {streams} streams, and "
-        f"{alarms[1]} of {replicas} merged replicas"
+        f"{alarms[1]} with {replicas} replicas merged"
     )
 
 

@@ -29,7 +29,7 @@ NAMES = "novelty", "errors", "classes", "predictions"
 FRACTIONS = np.array([0.02, 0.08, 0.25], np.float32)  # Of the wealth, on each row
 _TAILS = np.array([0.01, 0.03, 0.1, 0.3])  # The shares of held-out rows to bet on.
 _SHARES = np.r_[_TAILS, 0.5, 0.7, 0.9]  # Likewise for outputs, whose tails may vanish.
-_HARMLESS_FALL = 0.05  # In the accuracy that the latest labels show
+_HARMLESS_FALL = 0.06  # In the accuracy that the latest labels show
 _EXCUSED = 0.4  # Of each tail's share, which leaves room for a quantile of few audits
 
 

@@ -46,8 +46,8 @@ class Debt(NamedTuple):
     wait: Array  # Labels until the cell opens again
 
     def is_pressing(self) -> Array:
-        """Whether it has halved the aim, as a stray audit or two do not."""
-        return self.aim() < self.usual_aim / 2
+        """Whether it has quartered the aim, as a few stray audits do not."""
+        return self.aim() < self.usual_aim / 4
 
     def aim(self) -> Array:
         """The predicted error rate to accept now, which is 0 for a closed cell."""

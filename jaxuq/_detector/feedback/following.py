@@ -27,7 +27,7 @@ from jaxuq._numerics.conformal import LOWEST
 
 T = TypeVar("T")
 
-_ODDS_HORIZON, _SETS_HORIZON = 400, 500  # In rows of traffic
+_ODDS_HORIZON, _SETS_HORIZON, _OUTCOMES_HORIZON = 400, 500, 800  # In rows of traffic
 _REJECTED_IN_HORIZON = 25  # Under `keep`
 # Under `max_error` the score still rejects its share of the rows, up to this. Labels
 # say nothing of a class that is yet to come, so only the score stops its first rows.
@@ -163,7 +163,7 @@ def _outcomes(
     p, right = reviewed.p_correct, lesson.agrees(reviewed.answers)
     expected = weights @ p + weights.clip(max=HEAVIEST) @ (right - p)
     new = np.array([np.count_nonzero(weights), weights.sum(), expected])
-    return np.asarray(before * np.exp(-new[1] / _ODDS_HORIZON) + new, np.float32)
+    return np.asarray(before * np.exp(-new[1] / _OUTCOMES_HORIZON) + new, np.float32)
 
 
 def _recorded(
