@@ -93,7 +93,7 @@ def test_the_question_has_four_kinds_of_batch(tmp_path):
 def test_the_pages_table_is_that_of_the_committed_rows():
     page = (ROOT / "docs" / "shift.md").read_text(encoding="utf-8")
     rows = pd.read_csv(ROOT / "docs" / "results" / "shift.csv")
-    assert rows.groupby(["problem", "split"]).ngroups == 40
+    assert rows.groupby(["problem", "split"]).ngroups == 49
     whole = rows.dropna(subset=list(shift.PEERS))
     assert leads.text(whole).split("\n\n")[0] in page
     assert all(f"`{x}`" in page for x in rows.drop(whole.index)["problem"].unique())
