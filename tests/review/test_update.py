@@ -11,6 +11,7 @@ from streams import BATCH, GOAL, HARMFUL, HARMLESS, batches, calibrated, drawn, 
 
 import jaxuq
 from jaxuq import Activations, InputError, InputWarning, Reason
+from jaxuq._detector.feedback import debt
 
 pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
@@ -64,6 +65,19 @@ def test_it_closes_when_the_labels_flip_and_opens_when_they_flip_back():
     assert run.accepted[25:50].mean() < 0.05
     assert run.accepted[100:].mean() > 0.8
     assert run.error() < 1.5 * GOAL
+
+
+def test_three_errors_close_together_press_and_scattered_ones_do_not():
+    def after(wrong):
+        found, one = debt.started(GOAL, np.zeros(1)), np.ones(1, bool)
+        for x in wrong:
+            found = debt.charged(
+                found, GOAL, np.zeros(1, int), one * 0.05, one, one * x
+            )
+        return found.is_pressing()
+
+    assert after([1, 0, 1, 0, 1])
+    assert not after([1, *[0] * 9] * 3)
 
 
 def test_probabilities_and_sets_follow():

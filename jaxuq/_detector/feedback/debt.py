@@ -30,6 +30,7 @@ _MARGIN, _DEVIATIONS, _CLOSURE_LABELS = 100, 3, 50
 _AIM = 0.7  # Of `max_error`. A few audits cannot tell a rate to a fifth of itself.
 _SPREAD_ROWS = 1000  # A debt is paid off over about so many accepted rows.
 _LOG_FACTORS = -5, 0.3  # Above 0 it is credit, which does not raise the aim.
+_SURGE, _SURGE_NATS = 8, 4  # The factor on the odds of an error, and the evidence
 _RELAXATION = 3000  # In rows. Without it, a cell that accepts nothing would stay so.
 
 
@@ -44,10 +45,11 @@ class Debt(NamedTuple):
     forgiven: Array  # `3 √V` at that time, which the ceiling does not count again
     closures: Array
     wait: Array  # Labels until the cell opens again
+    surge: Array  # Page's CUSUM of the audits, for an error rate far above the goal
 
     def is_pressing(self) -> Array:
-        """Whether it has quartered the aim, as a few stray audits do not."""
-        return self.aim() < self.usual_aim / 4
+        """Whether errors surge or have quartered the aim, as stray ones do not."""
+        return (self.surge > _SURGE_NATS) | (self.aim() < self.usual_aim / 4)
 
     def aim(self) -> Array:
         """The predicted error rate to accept now, which is 0 for a closed cell."""
@@ -58,7 +60,7 @@ def started(max_error: float, held_out_rates: np.ndarray) -> Debt:
     """It aims no lower than the predicted error rates that `calibrate` accepted."""
     aim = held_out_rates.clip(_AIM * max_error, max_error).astype(np.float32)
     zeros = np.zeros_like(aim)
-    return Debt(aim, zeros + _LOG_FACTORS[1], *[zeros] * 5)
+    return Debt(aim, zeros + _LOG_FACTORS[1], *[zeros] * 6)
 
 
 def charged(
@@ -83,6 +85,9 @@ def charged(
     relaxed = debt.log_factor / (1 + np.minimum(total(~accepted) / _RELAXATION, 0.5))
     log_factor = np.clip(relaxed - np.minimum(step, 1.5), *_LOG_FACTORS)
 
+    log_ratios = wrong * np.log(_SURGE) - np.log1p((_SURGE - 1) * max_error)
+    surge = np.clip(debt.surge + total(accepted * log_ratios), 0, 3 * _SURGE_NATS)
+
     since = debt.since + excess
     variance = debt.variance + max_error * total(stands_for**2)
     allowance = _DEVIATIONS * np.sqrt(variance)
@@ -97,5 +102,6 @@ def charged(
         np.where(is_closed, allowance, debt.forgiven),
         closures,
         wait.clip(0),
+        surge,
     )
     return Debt(*(x.astype(np.float32) for x in found))
