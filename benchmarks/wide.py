@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +39,8 @@ DEFAULTS = [*OWN_FUNCTIONS]
 # Compiling is most of a run, so only these are timed on every network.
 CHIEF = "accept", "interval", "observe", "guard", "capture", "fit", "calibrate"
 TIMED_SECONDS, FEWEST_CALLS = 0.1, 3  # For each warm figure
+
+Column = dict[str, str]  # A cell for each function
 
 
 class Perceptron(nn.Module):
@@ -179,17 +181,21 @@ def on_rows(case: Case, detector: jaxuq.Detector) -> dict[str, tuple[Any, Any, A
     return found
 
 
-def row_lines(case: Case, detector: jaxuq.Detector, whole: bool) -> Iterator[list[str]]:
-    passes = forward_passes(case)
+def row_columns(case: Case, detector: jaxuq.Detector, whole: bool) -> list[Column]:
+    """For one row and for all. A cell has the figure with `jit`, and then without."""
+    passes, columns = forward_passes(case), [Column(), Column()]
     for name, (function, first, rows) in on_rows(case, detector).items():
         if not whole and name not in CHIEF:
             continue
-        line = [case.default, f"`{name}`"]
-        for batch, forward in zip((rows[:1], rows), passes, strict=True):
-            for form in (jax.jit(function), function):
-                cold, warm = cold_and_warm(functools.partial(form, first, batch))
-                line.append(f"{warm / forward:.1f} ({cold:.1f})")
-        yield line
+        for batch, forward, column in zip(
+            (rows[:1], rows), passes, columns, strict=True
+        ):
+            forms = jax.jit(function), function
+            times = [cold_and_warm(functools.partial(x, first, batch)) for x in forms]
+            warm = "/".join(f"{seconds / forward:.1f}" for _, seconds in times)
+            cold = "/".join(f"{seconds:.1f}" for seconds, _ in times)
+            column[f"`{name}`"] = f"{warm} ({cold})"
+    return columns
 
 
 def on_host(case: Case, detector: jaxuq.Detector, folder: Path) -> dict[str, Work]:
@@ -258,8 +264,8 @@ def commands(case: Case, folder: Path) -> dict[str, Work]:
     }
 
 
-def measured(case: Case, whole: bool) -> tuple[list[list[str]], dict[str, str]]:
-    """The lines of the first table, and this default's column of the second."""
+def measured(case: Case, whole: bool) -> list[Column]:
+    """This default's column of each table."""
     fit = functools.partial(jaxuq.fit, case.train.rows, case.train.labels, case.method)
     fitted, cold_fit = once(fit)
     held_out, labels = case.held_out[1:]
@@ -267,7 +273,7 @@ def measured(case: Case, whole: bool) -> tuple[list[list[str]], dict[str, str]]:
         lambda: jaxuq.calibrate(fitted, held_out, labels=labels)
     )
     colds = {"fit": cold_fit, "calibrate": cold_calibrate}
-    lines, (_, forward) = list(row_lines(case, detector, whole)), forward_passes(case)
+    by_rows, (_, forward) = row_columns(case, detector, whole), forward_passes(case)
     column = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -282,7 +288,7 @@ def measured(case: Case, whole: bool) -> tuple[list[list[str]], dict[str, str]]:
         if whole:
             for command, work in commands(case, folder).items():
                 column[f"`{command}`"] = f"({once(work)[1]:.1f})"
-    return lines, column
+    return [*by_rows, column]
 
 
 def main() -> None:
@@ -297,22 +303,21 @@ def main() -> None:
     print("Cells are warm forward passes, and in brackets the seconds of a cold call.")
     many = f"{flags.rows:,} rows"
     for model in flags.models:
-        lines, columns = [], {}
+        columns = {}
         for default in flags.defaults:
             case = prepared(BODIES[model](), default, flags.rows)
             whole = flags.everything or model == flags.models[0]
-            found, columns[default] = measured(case, whole)
-            lines += found
+            columns[default] = measured(case, whole)
         one, every = forward_passes(case)
         print(
             f"\nThe {model} takes {1e3 * one:.3f} ms for one row, and "
             f"{1e3 * every:.0f} ms for {many}.\n"
         )
-        header = ["Default", "Function", "One row, `jit`", "One row"]
-        print(markdown([*header, f"{many}, `jit`", many], lines), end="\n\n")
-        names = dict.fromkeys(name for column in columns.values() for name in column)
-        body = [[name, *(x.get(name, "") for x in columns.values())] for name in names]
-        print(markdown([many, *columns], body), flush=True)
+        titles = "One row", many, f"On the host, {many}"
+        for title, *own in zip(titles, *columns.values(), strict=True):
+            names = dict.fromkeys(name for column in own for name in column)
+            body = [[name, *(x.get(name, "") for x in own)] for name in names]
+            print(markdown([title, *columns], body), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
