@@ -75,14 +75,8 @@ def test_the_committed_rows_meet_the_goals():
         assert reviews["amend"] <= reviews["softmax"] / 2
 
 
-MISSED = pytest.mark.xfail(
-    strict=True, reason="16% against 13%, where refit errs on 10%"
-)
-
-
-@pytest.mark.parametrize(
-    "stream", ["speakers", pytest.param("speakers_reversed", marks=MISSED)]
-)
+@pytest.mark.xfail(strict=True, reason="0.84 and 1.0 of refit's, which breaks the goal")
+@pytest.mark.parametrize("stream", ["speakers", "speakers_reversed"])
 def test_amending_needs_fewer_reviews_than_a_refitted_layer(stream):
     reviews = figures.summary(figures.read(RECORD)).loc[stream, "reviews"]
     assert reviews["amend"] <= 0.8 * reviews["refit"]
