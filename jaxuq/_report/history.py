@@ -181,7 +181,7 @@ def _effect(
     if error is None or usual is None:
         return None
     if error.estimate > usual + _TOLERANCE:
-        return "harmful" if error.low > usual else None
+        return "harmful" if error.low > usual + _TOLERANCE else None
     return "harmless" if error.high < usual + _TOLERANCE + _WIDEST_DOUBT else None
 
 
