@@ -60,6 +60,8 @@ def share(right: np.ndarray, p: np.ndarray, rows: np.ndarray, mean_p: float) -> 
     found = float(np.clip(weights @ right + slope * (mean_p - weights @ p), 0, 1))
     variance = spread @ (errors - slope * gaps) ** 2
     low, high = (_end(found, variance, spread.max() ** 0.5, x) for x in (False, True))
+    # The correction cannot rule out that all rows are as every label was.
+    low, high = low if right.any() else 0.0, 1.0 if right.all() else high
     return Share(found, min(low, found), max(high, found))
 
 

@@ -40,6 +40,14 @@ def test_the_range_of_a_plain_sample_is_nearly_clopper_and_pearsons(right):
     np.testing.assert_allclose(found, [right / 100, *expected], atol=0.005)
 
 
+@pytest.mark.parametrize("right", [False, True])
+def test_a_range_reaches_the_end_that_every_label_is_at(right):
+    sample = np.full(3, right), np.array([0.4, 0.5, 0.6]), np.full(3, 4.0)
+    found = estimation.share(*sample, 0.3 if right else 0.7)
+    assert 0 < found.estimate < 1
+    assert found.low <= right <= found.high
+
+
 @pytest.mark.slow
 def test_it_picks_the_rejected_rows_and_an_audit_of_the_others():
     rows = drawn(2000, 9, HARMFUL)[0]
