@@ -303,10 +303,11 @@ def main() -> None:
     print("Cells are warm forward passes, and in brackets the seconds of a cold call.")
     many = f"{flags.rows:,} rows"
     for model in flags.models:
+        jax.clear_caches()  # Compiled programs would use up the memory mappings.
         columns = {}
         for default in flags.defaults:
             case = prepared(BODIES[model](), default, flags.rows)
-            whole = flags.everything or model == flags.models[0]
+            whole = flags.everything or model == "perceptron"
             columns[default] = measured(case, whole)
         one, every = forward_passes(case)
         print(

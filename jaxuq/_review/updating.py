@@ -1,10 +1,13 @@
 """`update`: a detector that has learnt from a review's labels."""
 
 import dataclasses
+import functools
+import threading
 from typing import Any
 
 import jax
 import numpy as np
+import threadpoolctl
 from scipy import stats
 
 from jaxuq._core import checks
@@ -23,6 +26,11 @@ _MOST_NOISE = 0.25
 # Audits without a label are named if there are so many in one review, and if random
 # gaps would leave just those with at most this probability.
 _FEWEST_SKIPPED, _BY_CHANCE = 10, 1e-3
+
+# NumPy and SciPy each have BLAS threads, which spin and slow the other's small solves
+# several times over. A limit on them is the whole process's, so updates take turns.
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
+_limiting = threading.Lock()
 
 
 def with_feedback(detector: Detector, feedback: Feedback | Tracking) -> Detector:
@@ -148,6 +156,7 @@ def update(
     if not len(contents.rows):
         return detector
     _warn_of_skipped_audits(contents, given.given)
-    if is_tracking:
-        return _regressor(detector, contents, given.labels)
-    return _classifier(detector, contents, given, float(noise))
+    with _limiting, _thread_pools().limit(limits=1, user_api="blas"):
+        if is_tracking:
+            return _regressor(detector, contents, given.labels)
+        return _classifier(detector, contents, given, float(noise))
