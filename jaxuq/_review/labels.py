@@ -90,7 +90,7 @@ def returned(detector: Detector, review: Contents, labels: Any) -> Returned:
     other = np.isin(np.arange(count), real.others)
     if not output.ignores:
         _check_targets(review, found)
-        return Returned(found, other, ~np.isnan(found).all(1))
+        return Returned(found, other, np.asarray(~np.isnan(found).all(1)))
     found = _whole(found)
     return Returned(found, other, other | (found != IGNORED).all(1))
 
