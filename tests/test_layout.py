@@ -168,6 +168,7 @@ def test_no_folder_is_crowded():
         assert len(files) <= (6 if folder == PACKAGE else 16), folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["fit", "score", "report", "adapt"])
 def test_the_file_commands_load_no_study(command):
     code = f"""if True:

@@ -39,6 +39,7 @@ def everything(guard, rows):
     return [use(guard, rows) for use in uses]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["default", "latent", "mahalanobis", "combined"])
 def test_positions_are_rows(name):
     method = METHODS.get(name)

@@ -11,6 +11,7 @@ import jaxuq
 from jaxuq._data import memory
 
 
+@pytest.mark.slow
 def test_a_small_stream_is_not_refused_for_the_size_it_might_have_had():
     rows, labels = blobs(400)
     wide = np.zeros((400, 2048), np.float32)

@@ -45,6 +45,7 @@ def test_probabilities_are_calibrated(guard):
         assert np.mean(found.familiarity <= level) == pytest.approx(level, abs=0.04)
 
 
+@pytest.mark.slow
 def test_transforms_and_files_change_nothing(guard, tmp_path):
     def everything(guard, rows):
         asked = (jaxuq.score(guard, rows, detect=x) for x in ("errors", "novelty"))
@@ -98,7 +99,8 @@ def draws(size, repeats):
         yield order[:size], order[size : size + 500]
 
 
-@pytest.mark.parametrize("size", [100, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [100, 400])
 @pytest.mark.parametrize("detector", CHOSEN, indirect=True)
 def test_keep_and_coverage_hold_by_simulation(detector, size):
     shares = []
@@ -112,6 +114,7 @@ def test_keep_and_coverage_hold_by_simulation(detector, size):
     assert (mean < 0.9 + 2 / size + 3 * error).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "bound"), [(100, 0.3), (600, 0.1)])
 @pytest.mark.parametrize("detector", ["distances"], indirect=True)
 def test_the_error_bound_holds_by_simulation(detector, size, bound):

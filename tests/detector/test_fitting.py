@@ -35,6 +35,7 @@ def test_new_batch_sizes_compile_nothing(method, caplog):
     chex.assert_trees_all_equal(found, expected)
 
 
+@pytest.mark.slow
 def test_host_memory_does_not_follow_the_rows(method):
     def fit(repeats):
         jaxuq.fit_batches(

@@ -96,6 +96,7 @@ def test_neighbours_in_tight_clusters(k):
     np.testing.assert_allclose(jaxuq.score(detector, rows[-1:]), expected[-1:], 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["subspaces", "latent", "mahalanobis", "knn", "vim"])
 def test_identical_rows_get_one_verdict_at_any_batch_size(name):
     def massive(x):  # One unit near 10,000, as in transformers.

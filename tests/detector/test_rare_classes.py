@@ -64,6 +64,7 @@ def test_of_any_rows_the_conformal_number_is_rejected(
         assert np.mean(np.array(p_values) <= level) == pytest.approx(level, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2, 10])
 @pytest.mark.parametrize(("rows", "failures"), [(24, 0.02), (60, 0.03)])
 def test_a_rare_class_nearly_always_keeps_four_fifths(rows, failures, groups):
@@ -147,6 +148,7 @@ def fraud():
     return forward(weights, x), y, forward(weights, junk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, jaxuq.LatentNeighbors(rows=2000)])
 def test_caught_frauds_are_kept(fraud, method, tmp_path):
     rows, labels, junk = fraud

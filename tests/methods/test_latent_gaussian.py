@@ -164,6 +164,7 @@ def test_a_rare_class_is_named_and_can_be_rejected(covariance, count):
         jaxuq.calibrate(detector, test, keep=0.95)
 
 
+@pytest.mark.slow
 def test_the_warning_follows_the_harm_and_not_the_rows_per_unit():
     """Both have eight rows for each unit, but only the wide one rejects too much."""
     narrow, wide = (

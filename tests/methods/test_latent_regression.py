@@ -142,6 +142,7 @@ def test_rounding_does_not_decide_the_score_on_a_line_in_a_wide_layer():
     assert np.ptp(raw(detector, network(2 + 1e-7 * np.arange(50)))) < 0.01
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_share_asked_for(detector):
     rows, targets = curve(399 + 200, seed=4)
     covered = []

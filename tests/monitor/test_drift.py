@@ -34,10 +34,8 @@ def drifted(size, seed):
     return random.random(size) / np.where(random.random(size) < 0.2, 20, 1)
 
 
-@pytest.mark.parametrize(
-    ("streams", "false_alarm"),
-    [(40, 0.2), pytest.param(500, 0.01, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("streams", "false_alarm"), [(40, 0.2), (500, 0.01)])
 def test_false_alarms_on_long_streams(streams, false_alarm):
     observe, alarms = jax.jit(jaxuq.observe), []
     for seed in range(streams):

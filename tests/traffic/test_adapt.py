@@ -28,6 +28,7 @@ def accepted(detector, label, kind="classifier"):
     return np.mean(jaxuq.accept(detector, of_classes([label] * 2000, 9, kind)[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DEFAULTS)
 def test_the_new_class_is_stopped_and_little_else_changes(kind):
     plain = jaxuq.calibrate(fitted(kind), familiar(2000, 1, kind)[0])
