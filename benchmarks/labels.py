@@ -1,8 +1,9 @@
 """What learning from labels costs, and what a label is worth on the drifting streams.
 
-    python benchmarks/labels.py [cost] [steady] [worth] [--electricity=F] [--weather=F]
+    python benchmarks/labels.py [PART ...] [--electricity=F] [--weather=F]
 
-Run `cost` on an idle machine. `docs/stream.md` describes the files.
+The parts are `cost`, `steady`, `bursts` and `worth`. Run `cost` on an idle machine.
+`docs/stream.md` describes the files.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from common import cases, race, timed
+from scipy import ndimage
 
 import jaxuq
 from jaxuq_studies.compare.problems import pretrained
@@ -27,6 +29,7 @@ from jaxuq_studies.models.model import activations, logits
 from jaxuq_studies.stream import classifiers, problems
 
 SEEDS, HELD_OUT, LABELS, WINDOW = 3, 2000, 50, 500
+BURST_SEEDS, BURSTS, BURST_ROWS = 10, 600, 10
 
 
 def cost(_: argparse.Namespace) -> None:
@@ -76,6 +79,20 @@ def _banking(flags: argparse.Namespace, seed: int) -> problems.Stream:
     return problems.banking(pretrained.Library(flags.out), seed)
 
 
+def _counts(
+    source: Callable[[int], problems.Stream], methods: tuple[str, ...], seeds: int
+) -> pd.DataFrame:
+    """Of each method and seed, over the whole stream."""
+    rows = []
+    for seed in range(seeds):
+        stream = source(seed)
+        default = jaxuq.fit(*stream.train)
+        for method in methods:
+            batches = classifiers.run(stream, method, default, 0.05, seed)
+            rows += [{"method": method, "seed": seed} | x for x in batches]
+    return pd.DataFrame(rows).groupby(["method", "seed"], sort=False).sum()
+
+
 def steady(flags: argparse.Namespace) -> None:
     """With no drift: the percent of rows accepted, and of those that are wrong."""
 
@@ -86,19 +103,35 @@ def steady(flags: argparse.Namespace) -> None:
 
     streams = {"speakers": _steady_speakers, "MNIST": _steady_mnist, "banking": banking}
     for name, source in streams.items():
-        rows = []
-        for seed in range(SEEDS):
-            stream = source(seed)
-            default = jaxuq.fit(*stream.train)
-            for method in ("frozen", "update"):
-                batches = classifiers.run(stream, method, default, 0.05, seed)
-                rows += [{"method": method} | x for x in batches]
-        counts = pd.DataFrame(rows).groupby("method", sort=False).sum()
+        counts = _counts(source, ("frozen", "update"), SEEDS).groupby("method").sum()
         found = (
             f"{x.Index} {x.accepted / x.rows:.1%} ({x.wrong_accepted / x.accepted:.1%})"
             for x in counts.itertuples()
         )
         print(f"  {name}: {', '.join(found)}", flush=True)
+
+
+def _bursty_speakers(seed: int) -> problems.Stream:
+    """Each clip comes ten times in a row, slightly shifted and with fresh noise."""
+    clips = jaxuq.load_arrays(problems.SPOKEN_DIGITS)
+    random, who = np.random.default_rng(seed), clips["speakers"]
+    chosen = random.permutation(len(who))[:BURSTS]
+    rows = chosen[np.argsort(who[chosen], kind="stable")].repeat(BURST_ROWS)
+    shifted = [
+        ndimage.shift(clip, random.normal(0, 0.5, 2), order=1, mode="nearest").ravel()
+        for clip in clips["spectrograms"][rows].astype(float)
+    ]
+    x, y = random.normal(shifted, 2), clips["labels"][rows].astype(int)
+    return problems.deployed(x, y, len(x) // 2, 0.05, seed)
+
+
+def bursts(_: argparse.Namespace) -> None:
+    """New speakers in bursts, at a goal of 5%: errors (reviews), and by seed."""
+    counts = _counts(_bursty_speakers, classifiers.METHODS, BURST_SEEDS)
+    for method, seeds in counts.groupby("method", sort=False):
+        x, errors = seeds.sum(), 100 * seeds["wrong_accepted"] / seeds["accepted"]
+        pooled = f"{x.wrong_accepted / x.accepted:.1%} ({x.reviewed / x.rows:.0%})"
+        print(f"  {method}: {pooled}, {sorted(errors.round(1))}", flush=True)
 
 
 def worth(flags: argparse.Namespace) -> None:
@@ -123,7 +156,7 @@ def worth(flags: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cost, steady, worth)}
+    parts = {part.__name__: part for part in (cost, steady, bursts, worth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/compare"))
     for table in problems.TABLES:

@@ -35,6 +35,15 @@ def test_the_bound_holds_where_a_frozen_guard_breaks_it():
     assert drifted().accepted[25:].mean() > 0.5
 
 
+@pytest.mark.parametrize("amend", [False, True])
+def test_the_bound_holds_within_a_half_where_rows_come_in_bursts(amend):
+    tenfold = np.arange(BATCH) // 10
+    stream = [(rows[tenfold], y[tenfold]) for rows, y in batches(50, HARMFUL)]
+    run = followed(calibrated(amend=amend), stream)
+    assert run.error() < 1.5 * GOAL
+    assert run.accepted[25:].mean() > 0.25
+
+
 def test_without_drift_it_accepts_as_many_as_a_frozen_guard():
     run = followed(calibrated(), batches(50))
     assert run.accepted.mean() >= frozen(batches(50))[0].mean() - 0.01
