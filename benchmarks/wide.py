@@ -23,6 +23,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from common import Work, environment
 
 import jaxuq
@@ -233,6 +234,15 @@ def on_host(case: Case, detector: jaxuq.Detector, folder: Path) -> dict[str, Wor
     return works
 
 
+def fill_in(path: Path, case: Case) -> None:
+    """Writes the true labels on a sheet of test rows."""
+    sheet = pd.read_csv(path)
+    labels = case.test.labels[sheet["id"].to_numpy()]
+    if case.default == "multi-label":
+        labels = ["|".join(map(str, np.flatnonzero(x))) or "none" for x in labels]
+    sheet.assign(label=np.ravel(labels)).to_csv(path, index=False)
+
+
 def commands(case: Case, folder: Path) -> dict[str, Work]:
     """Each starts a process. They begin with an empty cache of compiled programs."""
     for name, (_, rows, labels) in zip(Case._fields[-3:], case[-3:], strict=True):
@@ -248,6 +258,7 @@ def commands(case: Case, folder: Path) -> dict[str, Work]:
     }
     if case.test.labels is not None:
         lines["review"] = "guard.safetensors test.npz --budget=100"
+        lines["update"] = "guard.safetensors test.csv"
     variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs")}
 
     def run(*arguments: str) -> None:
@@ -257,6 +268,8 @@ def commands(case: Case, folder: Path) -> dict[str, Work]:
         )
         if done.returncode:
             raise SystemExit(f"jaxuq {arguments[0]} failed:\n{done.stderr}")
+        if arguments[0] == "review":
+            fill_in(folder / "test.csv", case)
 
     return {
         f"jaxuq {name}": functools.partial(run, name, *line.split())

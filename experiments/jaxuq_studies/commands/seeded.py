@@ -46,6 +46,5 @@ def conclude(
         )
         rows = figures.read(scratch / f"{name}.csv")
         figures.draw(rows, scratch)
-    print(
-        f"\n{figures.text(rows)}\nWrote {name}.csv, tables.md and {name}.png in {out}"
-    )
+        written = ", ".join(sorted(path.name for path in scratch.iterdir()))
+    print(f"\n{figures.text(rows)}\nWrote {written} in {out}")
