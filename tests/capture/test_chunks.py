@@ -23,7 +23,6 @@ def detector():
     return jaxuq.calibrate(fitted, jaxuq.capture(apply, W)(X[300:600]))
 
 
-@pytest.mark.slow
 def test_sizes_up_to_5000_compile_few_programs(detector, caplog):
     whole = jax.device_get(jaxuq.guard(jaxuq.capture(apply, W), detector)(X))
     guarded = jaxuq.guard(jaxuq.capture(apply, W), detector, batch_size=3000)

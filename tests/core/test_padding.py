@@ -20,7 +20,6 @@ def guard():
     return jaxuq.calibrate(detector, held_out, labels=labels)
 
 
-@pytest.mark.slow
 def test_sizes_up_to_5000_compile_few_programs(guard, caplog):
     expected = np.asarray(jax.jit(jaxuq.score)(guard, ROWS))
     monitor = jaxuq.watch(guard)

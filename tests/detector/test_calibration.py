@@ -45,7 +45,6 @@ def test_the_share_holds_for_every_method_and_class(detector, keep, per_class):
     check_share_kept(detector, keep, per_class)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("keep", [0.2, 0.95])
 @pytest.mark.parametrize("per_class", [False, True])
 def test_the_share_holds_among_scores_of_exactly_1_and_0(keep, per_class):

@@ -47,7 +47,6 @@ def covered(guard, **groups):
     return sets[np.arange(len(sets)), NEW_LABELS]
 
 
-@pytest.mark.slow
 def test_keep_and_coverage_hold_in_each_group_by_simulation():
     shares = []
     for seed in range(60):
@@ -61,7 +60,6 @@ def test_keep_and_coverage_hold_in_each_group_by_simulation():
     assert covered(pooled)[NEW_GROUPS == 7].mean() < 0.75
 
 
-@pytest.mark.slow
 def test_the_error_bound_holds_in_each_group_by_simulation():
     wrong, risks = NEW.logits.argmax(1) != NEW_LABELS, []
     for seed in range(40):

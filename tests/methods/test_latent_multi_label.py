@@ -300,7 +300,6 @@ def test_a_report_on_unlabelled_traffic(command, detector, tmp_path, monkeypatch
     assert "are “(none)”, against" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxuq._core.types.FewRowsWarning")
 def test_positions_are_rows():
     rows, labels = jax.tree.map(lambda x: x[:400].reshape(100, 4, -1), (TRAIN, LABELS))
