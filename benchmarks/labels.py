@@ -83,13 +83,9 @@ def _counts(
     source: Callable[[int], problems.Stream], methods: tuple[str, ...], seeds: int
 ) -> pd.DataFrame:
     """Of each method and seed, over the whole stream."""
-    rows = []
+    rows: list[dict[str, object]] = []
     for seed in range(seeds):
-        stream = source(seed)
-        default = jaxuq.fit(*stream.train)
-        for method in methods:
-            batches = classifiers.run(stream, method, default, 0.05, seed)
-            rows += [{"method": method, "seed": seed} | x for x in batches]
+        rows += classifiers.compared(source(seed), methods, 0.05, seed)
     return pd.DataFrame(rows).groupby(["method", "seed"], sort=False).sum()
 
 

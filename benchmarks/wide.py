@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -243,8 +243,8 @@ def fill_in(path: Path, case: Case) -> None:
     sheet.assign(label=np.ravel(labels)).to_csv(path, index=False)
 
 
-def commands(case: Case, folder: Path) -> dict[str, Work]:
-    """Each starts a process. They begin with an empty cache of compiled programs."""
+def commands(case: Case, folder: Path) -> Iterator[tuple[str, float]]:
+    """Each one's seconds in a new process. No program is compiled before the first."""
     for name, (_, rows, labels) in zip(Case._fields[-3:], case[-3:], strict=True):
         arrays: dict[str, Any] = {**rows.layers, "logits": rows.logits}
         arrays |= {} if labels is None else {"labels": labels}
@@ -256,25 +256,24 @@ def commands(case: Case, folder: Path) -> dict[str, Work]:
         "report": "guard.safetensors test.npz --out=report.html",
         "adapt": "guard.safetensors test.npz --held_out=held_out.npz --out=adapted",
     }
-    if case.test.labels is not None:
-        lines["review"] = "guard.safetensors test.npz --budget=100"
-        lines["update"] = "guard.safetensors test.csv"
     variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs")}
 
-    def run(*arguments: str) -> None:
-        words = [sys.executable, "-m", "jaxuq", *arguments]
-        done = subprocess.run(
-            words, cwd=folder, env=variables, capture_output=True, text=True
+    def timed(name: str, line: str) -> tuple[str, float]:
+        words = [sys.executable, "-m", "jaxuq", name, *line.split()]
+        done, seconds = once(
+            lambda: subprocess.run(
+                words, cwd=folder, env=variables, capture_output=True, text=True
+            )
         )
         if done.returncode:
-            raise SystemExit(f"jaxuq {arguments[0]} failed:\n{done.stderr}")
-        if arguments[0] == "review":
-            fill_in(folder / "test.csv", case)
+            raise SystemExit(f"jaxuq {name} failed:\n{done.stderr}")
+        return f"jaxuq {name}", seconds
 
-    return {
-        f"jaxuq {name}": functools.partial(run, name, *line.split())
-        for name, line in lines.items()
-    }
+    yield from (timed(name, line) for name, line in lines.items())
+    if case.test.labels is not None:
+        yield timed("review", "guard.safetensors test.npz --budget=100")
+        fill_in(folder / "test.csv", case)
+        yield timed("update", "guard.safetensors test.csv")
 
 
 def measured(case: Case, whole: bool) -> list[Column]:
@@ -299,8 +298,8 @@ def measured(case: Case, whole: bool) -> list[Column]:
         size = (folder / "saved.safetensors").stat().st_size
         column["File"] = f"{size / 1e6:.1f} MB"
         if whole:
-            for command, work in commands(case, folder).items():
-                column[f"`{command}`"] = f"({once(work)[1]:.1f})"
+            for command, seconds in commands(case, folder):
+                column[f"`{command}`"] = f"({seconds:.1f})"
     return [*by_rows, column]
 
 

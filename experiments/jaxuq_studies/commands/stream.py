@@ -8,7 +8,6 @@ from pathlib import Path
 import pandas as pd
 from absl import flags
 
-import jaxuq
 from jaxuq import InputError
 from jaxuq_studies.commands import seeded
 from jaxuq_studies.commands.progress import progress
@@ -89,12 +88,8 @@ def _run_classifiers(
 ) -> None:
     rows: list[dict[str, object]] = []
     for name, seed in itertools.product(sources, seeded.seeds(values)):
-        stream = sources[name](seed)
-        default = jaxuq.fit(*stream.train)
-        for method in methods:
-            place = {"stream": name, "seed": seed, "method": method}
-            batches = classifiers.run(stream, method, default, values.audit, seed)
-            rows += [place | {"max_error": stream.max_error} | x for x in batches]
+        batches = classifiers.compared(sources[name](seed), methods, values.audit, seed)
+        rows += [{"stream": name} | x for x in batches]
         say(f"{name}, seed {seed} done")
     seeded.conclude(values, pd.DataFrame(rows), "stream", figures, [*sources], say)
 

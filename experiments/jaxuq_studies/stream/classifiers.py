@@ -1,6 +1,6 @@
 """Guards of a classifier through a stream, with labels after each batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -93,3 +93,13 @@ def run(
             "accepted": verdict.accepted.sum(),
             "wrong_accepted": wrong[verdict.accepted].sum(),
         }
+
+
+def compared(
+    stream: Stream, methods: Sequence[str], audit: float, seed: int
+) -> Iterator[dict[str, object]]:
+    """A row of counts for each method and batch. The methods share one fit."""
+    default = jaxuq.fit(*stream.train)
+    for method in methods:
+        place = {"seed": seed, "method": method, "max_error": stream.max_error}
+        yield from (place | x for x in run(stream, method, default, audit, seed))
