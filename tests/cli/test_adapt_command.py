@@ -25,6 +25,7 @@ def _files(tmp_path, monkeypatch):
     write("traffic", ROWS, ids=[f"<class {k}>" for k in CLASSES])
 
 
+@pytest.mark.slow
 def test_it_learns_the_chosen_clusters_of_several_files_and_keeps_the_goal(command):
     write("first", ROWS[:700])
     write("second", ROWS[700:])
@@ -70,6 +71,7 @@ def news(command, tmp_path, *more):
     return page.split("<h2>What is new</h2>")[1].split("<h2>")[0]
 
 
+@pytest.mark.slow
 def test_the_report_shows_each_cluster(command, tmp_path):
     section = news(command, tmp_path, "--class_names=ant,bee,cat,dog")
     for cluster in jaxuq.discover(fitted(), ROWS, HELD_OUT):

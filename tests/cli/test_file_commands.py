@@ -391,6 +391,7 @@ def test_one_logit(command, shape, method):
     assert table["accepted"].mean() > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["subspaces", "softmax"])
 def test_masked_logits_in_float64(command, method):
     least = TRAIN.logits == TRAIN.logits.min(1, keepdims=True)
@@ -475,6 +476,7 @@ def test_class_names_replace_indices(command, way):
         assert "<td>&lt;b&gt;é</td>" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("outputs", "suffixes"), [(0, [""]), ([0, 1], [":0", ":1"])])
 def test_a_regressor(command, outputs, suffixes):
     found = {}
@@ -546,6 +548,7 @@ def test_a_probe_takes_the_labels_as_marks(command):
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress_and_compiled_programs_are_kept(folder):
     code = "from jaxuq._cli.main import main; raise SystemExit(main())"
     paths = DATA / "v1_softmax.safetensors", "test.npz"

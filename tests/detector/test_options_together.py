@@ -35,6 +35,7 @@ def digits():
     return detector, rows[held_out], y[held_out], rows[16_384:], forward(weights, noise)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", [{"max_error": 0.15}, {"keep": 0.995}], ids=str)
 def test_junk_is_rejected_whatever_the_goal(digits, goal):
     detector, held_out, labels, test, noise = digits
@@ -146,6 +147,7 @@ def crowd():
     return rows, labels, jaxuq.discover(fitted(), traffic(2000, 2)[0], rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "now", "goal"),
     [

@@ -30,6 +30,7 @@ def calibrated(scores, classes, count, request, groups=None, wrong=None):
     return lift, quantiles.fit(adjusted, scores, rule)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxuq.InputWarning")  # Of classes with few rows
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize(
